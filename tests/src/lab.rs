@@ -4,12 +4,12 @@ use std::{cell::RefCell, fs, ops::Deref, path::PathBuf};
 
 use serde_json::{Value, json};
 use simple_dns::RCODE;
-use tempfile::TempDir;
 
 use crate::{
     API, Backend, DNS, LOCAL, Namespace, Proxy, Server, Service, Vip, WEB,
     cgroup::Cgroup,
     cluster::{node_object, pod_object},
+    folder::LabFolder,
 };
 
 pub(crate) const FORWARDING: &str = "ipv4/ip_forward=1 ipv6/conf/all/forwarding=1";
@@ -66,7 +66,7 @@ pub struct Lab {
     _resolver: Server,
     services: RefCell<Vec<Service>>,
     objects: RefCell<Vec<Value>>,
-    folder: TempDir,
+    folder: LabFolder,
     pub(crate) cgroup: Cgroup,
 }
 
@@ -107,7 +107,7 @@ impl Lab {
             objects: RefCell::new(
                 [node_object(1), node_object(2)].into_iter().chain(pods).collect(),
             ),
-            folder: tempfile::tempdir().expect("a temporary folder"),
+            folder: LabFolder::new(),
             cgroup: Cgroup::new(),
             fabric,
             outside,

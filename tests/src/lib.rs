@@ -15,6 +15,7 @@ mod cgroup;
 mod client;
 mod cluster;
 mod datapath;
+mod folder;
 pub mod kubernetes;
 mod lab;
 pub mod machine;

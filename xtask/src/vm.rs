@@ -80,7 +80,7 @@ impl Job {
         let (root, tools) = (sh.current_dir(), tools.display());
         let (root, dist) = (root.display(), sh.var("LAB_DIST").unwrap_or_default());
         let script = format!(
-            "export PATH=/usr/sbin:/usr/bin LAB_CAUSES=/job/causes LAB_KUBERNETES='{tools}' LAB_DIST='{dist}'
+            "export PATH=/usr/sbin:/usr/bin LAB_CAUSES=/job/causes LAB_RECORDINGS=/job/recordings LAB_KUBERNETES='{tools}' LAB_DIST='{dist}'
             ulimit -n 65536 && modprobe -a {MODULES} && cp -r /job/bin /run/ && cd '{root}/tests' || exit
             for suite in {suites}; do /run/bin/$suite --test-threads=1 --nocapture {filters} || failed=1; done
             exit ${{failed:-0}}"
@@ -99,6 +99,10 @@ impl Job {
             *causes.entry(line.into()).or_default() += 1;
         }
         println!("{}Named on Linux {version}: {causes:#?}", if quiet { &log } else { "" });
+        if let Some(kept) = sh.var_os("LAB_RECORDINGS") {
+            let recordings = self.folder.join("recordings/.");
+            cmd!(sh, "cp -r {recordings} {kept}").quiet().run()?;
+        }
         result.and_then(|()| Ok(sh.remove_path(&self.folder)?))
     }
 }

@@ -154,8 +154,28 @@ mod tests {
 
     use super::*;
 
+    /// A few of the kernel's types, written out so that the tests need no kernel with BTF.
     fn kernel() -> Vec<u8> {
-        std::fs::read(crate::capture::KERNEL_BTF).unwrap()
+        const NAMES: &str = "\0in6_u\0u6_addr8\0sockaddr_in6\0sin6_addr\0sin6_scope_id\0iphdr\0daddr\0xdp_action\0XDP_PASS\0";
+        let at = |name: &str| NAMES.find(&format!("\0{name}\0")).unwrap() as u32 + 1;
+        let info = |kind: u32, count: u32| kind << 24 | count;
+        let types: [&[u32]; 9] = [
+            &[0, info(kind::INT, 0), 4, 32],
+            &[0, info(kind::UNION, 1), 16, at("u6_addr8"), 1, 0],
+            &[0, info(kind::STRUCT, 1), 16, at("in6_u"), 2, 0],
+            &[0, info(kind::TYPEDEF, 0), 3],
+            &[at("sockaddr_in6"), info(kind::STRUCT, 2), 28],
+            &[at("sin6_addr"), 4, 64, at("sin6_scope_id"), 1, 192],
+            // As in the kernel, `daddr` is in an anonymous member.
+            &[0, info(kind::STRUCT, 1), 8, at("daddr"), 1, 32],
+            &[at("iphdr"), info(kind::STRUCT, 1), 20, 0, 6, 96],
+            &[at("xdp_action"), info(kind::ENUM, 1), 4, at("XDP_PASS"), 2],
+        ];
+        let types = types.concat();
+        let (types_len, names_len) = (4 * types.len() as u32, NAMES.len() as u32);
+        let header = [size_of::<Header>() as u32, 0, types_len, types_len, names_len];
+        let words = header.into_iter().chain(types).flat_map(u32::to_ne_bytes);
+        MAGIC.to_ne_bytes().into_iter().chain([1, 0]).chain(words).chain(NAMES.bytes()).collect()
     }
 
     #[test]
@@ -170,15 +190,15 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 16, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { cases: 256, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn damage_never_panics(edits in prop::collection::vec((0..4096_usize, any::<u8>()), 1..20)) {
+        fn damage_never_panics(edits in prop::collection::vec((0..kernel().len(), any::<u8>()), 1..20)) {
             let mut bytes = kernel();
             edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
             if let Ok(btf) = Btf::parse(&bytes) {
                 prop_assert!(btf.offset_of("no such struct", "dev").is_none());
-                btf.offset_of("sk_buff", "dev");
+                btf.offset_of("iphdr", "daddr");
             }
         }
     }
