@@ -6,6 +6,10 @@ use crate::{packet::Address, parse::TunnelPorts};
 
 /// Tuples that can be kept at once, beyond those that find their own slot free.
 pub const SPILL_CAPACITY: u32 = 100_000;
+/// The number of packet keys that the key table's backup can be relied on to hold.
+pub const KEY_BACKUP_CAPACITY: u32 = 400_000;
+/// The number of sockets that the socket table's backup can be relied on to hold.
+pub const SOCKET_BACKUP_CAPACITY: u32 = 1 << 17;
 
 macro_rules! offsets {
     ($($name:ident = $type:literal . $path:literal,)*) => {
@@ -120,7 +124,11 @@ pub mod counter {
     pub const SPILLED: u32 = 1;
     /// Requests that were not followed, as part of a flood of drops.
     pub const UNFOLLOWED: u32 = 2;
-    pub const COUNT: u32 = 3;
+    /// Packet keys that were written to the key table's backup.
+    pub const KEY_BACKUPS: u32 = 3;
+    /// Sockets that spilled into the socket table's LRU map.
+    pub const SOCKET_SPILLS: u32 = 4;
+    pub const COUNT: u32 = 5;
 }
 
 /// Drop reasons below this number can be marked as harmless, and are then only counted.

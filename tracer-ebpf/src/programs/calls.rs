@@ -16,6 +16,7 @@ use tracer_ebpf::{
 };
 
 use crate::{
+    backup,
     flood::Origin,
     kernel::{field, netns_of_socket, socket_at},
     maps::{NAMESPACES, copied, emit, epoch, header, setting},
@@ -84,8 +85,10 @@ fn observe(ctx: &SockAddrContext, hook: u32, words: [u32; 4], level: Level) -> O
         if was_followed {
             SOCKETS.remove(cookie);
         }
+        backup::remove_socket(cookie);
         return None;
     }
+    backup::add_socket(cookie, lead.dns);
     if let Some(caller) = SOCKETS.claim(cookie, PACKET_HOLD) {
         *caller = Caller { netns, last_call: this_call, lead, seen_below };
     }

@@ -10,8 +10,9 @@ use tracer_ebpf::{
 };
 
 use crate::{
+    backup,
     flood::{Origin, digest},
-    maps::epoch,
+    maps::{Epoch, epoch},
     memory::{
         FLOW_HOLD, FLOWS, Flow, KEYS, Lead, PACKET_HOLD, Place, SOCKETS, Traveller, UNWANTED,
         followed, identify, short,
@@ -34,11 +35,23 @@ pub fn is_quiet(packet: &Packet, here: Place) -> bool {
     }
 }
 
+/// Stores a packet's key. A key goes to the backup when it spills, or when its slot is reused.
 #[inline(never)]
-fn follow_key(key: u64, here: Place, lead: &Lead) {
-    if let Some(traveller) = KEYS.claim(key, PACKET_HOLD) {
-        *traveller = Traveller { lead: *lead, first: here, left_out: 0 };
+fn store_key(key: u64, first: Place, lead: &Lead, left_out: Epoch) {
+    if let Some((old_key, old)) = KEYS.displaced_by(key) {
+        backup::add_key(old_key, old.lead.dns);
     }
+    if let Some(traveller) = KEYS.claim(key, if left_out == 0 { PACKET_HOLD } else { 0 }) {
+        *traveller = Traveller { lead: *lead, first, left_out };
+    }
+    if left_out == 0 && KEYS.peek(key).is_none() {
+        backup::add_key(key, lead.dns);
+    }
+}
+
+#[inline(always)]
+fn follow_key(key: u64, here: Place, lead: &Lead) {
+    store_key(key, here, lead, 0);
 }
 
 /// Whether to report a request at this hook and the rest, or to leave it out as part of a flood.
@@ -58,10 +71,7 @@ fn admit(key: u64, here: Place, lead: &Lead, socket: u64) -> bool {
         }
     }
     let admitted = lead.origin.admits(socket);
-    let (left_out, hold) = if admitted { (0, PACKET_HOLD) } else { (epoch(), 0) };
-    if let Some(traveller) = KEYS.claim(key, hold) {
-        *traveller = Traveller { lead: *lead, first, left_out };
-    }
+    store_key(key, first, lead, if admitted { 0 } else { epoch() });
     admitted
 }
 
@@ -101,18 +111,32 @@ pub fn take_up(tuple: &Tuple, key: u64) -> bool {
 /// Fills in `lead` if this packet, its socket or the filter says that its flow is followed.
 #[inline(never)]
 fn find_lead(packet: &Packet, socket: u64, lead: &mut Lead) -> bool {
-    *lead = if let Some(known) = KEYS.get(packet.key) {
-        known.value.lead
-    } else if !packet.opens() {
-        return false;
-    } else if let Some(caller) = SOCKETS.get(socket) {
-        caller.value.lead
-    } else {
-        match wanted::forward(&packet.tuple) {
-            Interest::None => return false,
-            interest => lead_of(&packet.tuple, interest.dns()),
+    if let Some(known) = KEYS.get(packet.key) {
+        *lead = known.value.lead;
+        return true;
+    }
+    let mut interest = Interest::None;
+    if packet.opens() {
+        if let Some(caller) = SOCKETS.get(socket) {
+            *lead = caller.value.lead;
+            return true;
         }
+        interest = wanted::forward(&packet.tuple).max(backup::find_socket(socket));
+    }
+    let needs_backup = match packet.kind {
+        // After NAT to another port, only the key says that a datagram is DNS.
+        kind::DATAGRAM => interest != Interest::Dns,
+        kind::SYN | kind::SEGMENT | kind::FIN => interest == Interest::None,
+        // The keys of the other kinds are never stored.
+        _ => false,
     };
+    if needs_backup {
+        interest = interest.max(backup::find_key(packet.key));
+    }
+    if interest == Interest::None {
+        return false;
+    }
+    *lead = lead_of(&packet.tuple, interest.dns());
     true
 }
 

@@ -3,6 +3,7 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod backup;
 mod calls;
 mod drops;
 mod flood;

@@ -50,7 +50,10 @@ pub static TARGETS: LpmTrie<Target, u8> = LpmTrie::with_max_entries(1 << 20, BPF
 #[map]
 pub static SOURCES: LpmTrie<Address, u8> = LpmTrie::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
 
-/// The cookies of the daemon's own probes.
+/// The socket cookies of the daemon's own probes.
+///
+/// An entry is needed until its probe's first packet is sent, which follows at once. The map holds
+/// twice as many as can be in flight, so only entries of probes that were already sent are evicted.
 #[map]
 pub static PROBES: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 << 13, 0);
 

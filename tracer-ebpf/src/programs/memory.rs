@@ -107,8 +107,8 @@ macro_rules! table {
 }
 // Each new connection touches new slots, so they are few enough to stay in the processor's cache.
 table!(FLOWS: Flow = FLOW_SLOTS + FLOW_SPILL[SPILL_CAPACITY], 13, |id| mix(id) >> 40, Some(counter::SPILLED));
-table!(KEYS: Traveller = KEY_SLOTS + KEY_SPILL[1 << 15], 11, |key| mix(key) >> 40, None);
-table!(SOCKETS: Caller = SOCKET_SLOTS + SOCKET_SPILL[1 << 14], 11, core::convert::identity, None);
+table!(KEYS: Traveller = KEY_SLOTS + KEY_SPILL[1 << 13], 11, |key| mix(key) >> 40, None);
+table!(SOCKETS: Caller = SOCKET_SLOTS + SOCKET_SPILL[1 << 13], 11, core::convert::identity, Some(counter::SOCKET_SPILLS));
 
 /// A number that is the same for a tuple and its reverse, and which of the two this is.
 #[inline(always)]

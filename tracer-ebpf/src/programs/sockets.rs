@@ -15,10 +15,13 @@ use tracer_ebpf::{
 use zerocopy::FromZeros;
 
 use crate::{
+    backup,
+    flood::Origin,
     follow,
     kernel::{Object, field, member, netns_of_socket, set_ends, socket_at, tuple_of_socket},
     maps::{NAMESPACES, emit, header},
-    memory::SOCKETS,
+    memory::{Lead, SOCKETS},
+    wanted::Interest,
 };
 
 /// What a sock_ops program returns when it has nothing to change.
@@ -48,17 +51,31 @@ fn handshake(ctx: &SockOpsContext) -> Option<()> {
     };
     // SAFETY: the context is the helper's argument.
     let cookie = unsafe { bpf_get_socket_cookie(ctx.as_ptr()) };
-    let caller = SOCKETS.get(cookie)?;
-    let (netns, lead) = (caller.value.netns, caller.value.lead);
+    let caller = SOCKETS.get(cookie);
+    if caller.is_none() && backup::find_socket(cookie) == Interest::None {
+        return None;
+    }
+    let socket = || socket_at(field!(ctx.ops, __bindgen_anon_2.sk));
     let mut tuple = Tuple::new_zeroed();
     tuple_of(ctx, &mut tuple);
+    let (netns, lead) = match caller {
+        Some(caller) => {
+            if hook == hook::ESTABLISHED {
+                caller.release();
+            }
+            (caller.value.netns, caller.value.lead)
+        }
+        // The entry was evicted during the handshake.
+        None => {
+            let netns = netns_of_socket(socket());
+            (netns, Lead { origin: Origin::new(netns, &tuple.dst, tuple.dst_port), dns: 0 })
+        }
+    };
     let key = if hook == hook::OPENED {
-        let socket = socket_at(field!(ctx.ops, __bindgen_anon_2.sk));
-        let key = key::segment(member!(socket, tcp_write_seq));
+        let key = key::segment(member!(socket(), tcp_write_seq));
         follow::follow_socket(&tuple, key, &lead);
         key
     } else {
-        caller.release();
         key::answered(field!(ctx.ops, snd_una).into())
     };
     emit(|record: &mut Socket| {

@@ -18,7 +18,9 @@ pub struct Slot<V> {
     id: u64,
     held_until: Epoch,
     /// One once an entry has been turned away from here.
-    spilled: u32,
+    spilled: u16,
+    /// One if the entry is known to be no longer needed. A hold that only ran out leaves it zero.
+    released: u16,
     pub value: V,
 }
 
@@ -26,11 +28,12 @@ impl<V> Slot<V> {
     #[inline(always)]
     pub fn hold(&mut self, epochs: u32) {
         self.held_until = epoch().wrapping_add(epochs);
+        self.released = (epochs == 0).into();
     }
 
     #[inline(always)]
     pub fn release(&mut self) {
-        self.held_until = epoch();
+        self.hold(0);
     }
 
     #[inline(always)]
@@ -75,6 +78,14 @@ impl<V> Table<V> {
             slot if slot.spilled != 0 => in_place(self.spill.get_ptr_mut(id)),
             _ => None,
         }
+    }
+
+    /// Returns the entry that claiming `id` would overwrite, and its id, if it may still be needed.
+    #[inline(always)]
+    pub fn displaced_by(&self, id: u64) -> Option<(u64, &'static V)> {
+        let slot = self.slot(id)?;
+        (slot.released == 0 && slot.id != 0 && slot.id != id && slot.is_free_for(id))
+            .then_some((slot.id, &slot.value))
     }
 
     /// Makes an entry, held for this many epochs, for the caller to fill in: the stack is too small

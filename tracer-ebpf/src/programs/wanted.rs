@@ -9,7 +9,7 @@ use tracer_ebpf::{
 use crate::maps::{SOURCES, TARGETS, setting};
 
 /// Whether to report a packet.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Interest {
     None,
     Plain,

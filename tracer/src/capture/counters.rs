@@ -8,61 +8,85 @@ use aya::{
     maps::{MapData, PerCpuArray, PerCpuHashMap},
 };
 use tracer_core::model::{net::Time, observation::Counters};
-use tracer_ebpf::settings::{SPILL_CAPACITY, counter};
+use tracer_ebpf::settings::{KEY_BACKUP_CAPACITY, SOCKET_BACKUP_CAPACITY, SPILL_CAPACITY, counter};
 
 use super::{names::Names, take_map};
 
-/// How long a flow needs its tuples in the kernel's map to get its outcome.
+/// How long a flow needs its entries in the kernel's maps to get its outcome.
 const NEEDED_FOR: Duration = Duration::from_secs(4);
+
+/// Each kernel map that evicts entries for good: the counter of its insertions, and its capacity.
+const EVICTING_MAPS: [(u32, u32); 3] = [
+    (counter::SPILLED, SPILL_CAPACITY),
+    (counter::KEY_BACKUPS, KEY_BACKUP_CAPACITY),
+    (counter::SOCKET_SPILLS, SOCKET_BACKUP_CAPACITY),
+];
+
+/// A count of the entries that one map evicted less than [`NEEDED_FOR`] after their insertion.
+///
+/// A full map evicts its oldest entry at each insertion, and the kernel does not report that. So
+/// the count is the number of recent insertions beyond the map's capacity.
+struct EarlyEvictions {
+    capacity: u64,
+    /// Recent readings of the map's insertion counter, oldest first.
+    readings: VecDeque<(Time, u64)>,
+    total: u64,
+}
+
+impl EarlyEvictions {
+    fn new(capacity: u32, start: Time) -> Self {
+        Self { capacity: capacity.into(), readings: [(start, 0)].into(), total: 0 }
+    }
+
+    /// Takes a reading of the insertion counter, and returns the early evictions since the start.
+    fn update(&mut self, now: Time, inserted: u64) -> u64 {
+        while self.readings.len() > 1 && now - self.readings[0].0 > NEEDED_FOR {
+            self.readings.pop_front();
+        }
+        let since = |reading: Option<&(Time, u64)>| inserted - reading.map_or(0, |(_, then)| *then);
+        let (recent, new) = (since(self.readings.front()), since(self.readings.back()));
+        self.total += recent.saturating_sub(self.capacity).min(new);
+        self.readings.push_back((now, inserted));
+        self.total
+    }
+}
 
 pub struct CounterMaps {
     counters: PerCpuArray<MapData, u64>,
     drops: PerCpuHashMap<MapData, u32, u64>,
     xdp_errors: PerCpuHashMap<MapData, u32, u64>,
-    /// Recent readings of how many tuples have spilled.
-    added: VecDeque<(Time, u64)>,
-    evicted: u64,
+    /// The index of each insertion counter, and the evictions worked out from it.
+    evictions: [(u32, EarlyEvictions); EVICTING_MAPS.len()],
     unfollowed: u64,
 }
 
 impl CounterMaps {
     pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
+        let start = crate::host::now();
         Ok(Self {
             counters: take_map(ebpf, "COUNTERS")?,
             drops: take_map(ebpf, "DROPS")?,
             xdp_errors: take_map(ebpf, "XDP_ERRORS")?,
-            added: [(crate::host::now(), 0)].into(),
-            evicted: 0,
+            evictions: EVICTING_MAPS
+                .map(|(index, capacity)| (index, EarlyEvictions::new(capacity, start))),
             unfollowed: 0,
         })
     }
 
-    fn total(&self, index: u32) -> Result<u64> {
-        Ok(self.counters.get(&index, 0)?.iter().sum())
-    }
-
     /// Whether requests have been left out of a flood since the last call.
     pub fn has_left_out(&mut self) -> Result<bool> {
-        let now = self.total(counter::UNFOLLOWED)?;
+        let now = total(&self.counters, counter::UNFOLLOWED)?;
         Ok(std::mem::replace(&mut self.unfollowed, now) != now)
     }
 
     pub fn read(&mut self, names: &Names) -> Result<Counters> {
         let time = crate::host::now();
-        let (ring_full, added) = (self.total(counter::RING_FULL)?, self.total(counter::SPILLED)?);
-
-        // The map evicts its oldest tuples all the time. That is a loss only if they were still needed.
-        let previous = self.added.back().map_or(0, |(_, count)| *count);
-        while self.added.len() > 1
-            && self.added.front().is_some_and(|(then, _)| time - *then > NEEDED_FOR)
-        {
-            self.added.pop_front();
+        let mut lost = total(&self.counters, counter::RING_FULL)?;
+        for (index, evictions) in &mut self.evictions {
+            lost += evictions.update(time, total(&self.counters, *index)?);
         }
-        let recent = added - self.added.front().map_or(0, |(_, count)| *count);
-        self.evicted += recent.saturating_sub(SPILL_CAPACITY.into()).min(added - previous);
-        self.added.push_back((time, added));
 
-        let mut counters = Counters { time, lost: ring_full + self.evicted, ..Counters::default() };
+        let mut counters = Counters { time, lost, ..Counters::default() };
         for (reason, per_cpu) in self.drops.iter().flatten() {
             let name = names.reason(reason).unwrap_or_else(|| "NOT_SPECIFIED".into());
             *counters.drops.entry(name).or_default() += per_cpu.iter().sum::<u64>();
@@ -72,5 +96,56 @@ impl CounterMaps {
                 per_cpu.iter().sum::<u64>();
         }
         Ok(counters)
+    }
+}
+
+/// Sums one counter over all CPUs.
+fn total(counters: &PerCpuArray<MapData, u64>, index: u32) -> Result<u64> {
+    Ok(counters.get(&index, 0)?.iter().sum())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The early evictions from a map that gets these numbers of insertions, one for each second.
+    fn evictions(capacity: u32, each_second: &[u64]) -> u64 {
+        let (mut evictions, mut inserted) = (EarlyEvictions::new(capacity, Time(0)), 0);
+        for (second, count) in (1..).zip(each_second) {
+            inserted += count;
+            evictions.update(Time(second * 1_000_000_000), inserted);
+        }
+        evictions.total
+    }
+
+    #[test]
+    fn entries_that_are_evicted_late_are_not_lost() {
+        assert_eq!(evictions(100, &[25; 60]), 0);
+        assert_eq!(evictions(100, &[100, 0, 0, 0, 100]), 0);
+    }
+
+    #[test]
+    fn a_burst_loses_its_excess_once() {
+        assert_eq!(evictions(100, &[130, 0, 0, 0, 0, 0, 10]), 30);
+        assert_eq!(evictions(100, &[60, 0, 0, 60]), 20);
+    }
+
+    #[test]
+    fn each_insertion_into_an_overloaded_map_loses_one_entry() {
+        assert_eq!(evictions(100, &[50; 10]), 400);
+    }
+
+    #[test]
+    fn a_late_reading_still_counts_a_burst() {
+        assert_eq!(EarlyEvictions::new(100, Time(0)).update(Time(9_000_000_000), 130), 30);
+    }
+
+    #[test]
+    fn twenty_thousand_flows_a_second_fit_every_map() {
+        for (index, capacity) in EVICTING_MAPS {
+            // A lookup of A and AAAA records has two queries and two responses.
+            let per_flow = if index == counter::KEY_BACKUPS { 4 } else { 1 };
+            assert_eq!(evictions(capacity, &[20_000 * per_flow; 60]), 0, "counter {index}");
+        }
     }
 }
