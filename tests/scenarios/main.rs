@@ -19,5 +19,6 @@ mod policy;
 mod quiet;
 mod recordings;
 mod routing;
+mod tables;
 mod tracing;
 mod translation;
