@@ -23,13 +23,13 @@ pub const fn segment(seq: u32) -> u64 {
 }
 
 /// The key of a SYN-ACK or RST. A refusal's sequence number is zero, so its acknowledgement counts.
-pub const fn answer(seq: u32, ack: u32) -> u64 {
+pub const fn tcp_reply(seq: u32, ack: u32) -> u64 {
     segment(seq) | ack as u64
 }
 
 /// The key of the SYN that a SYN-ACK or RST with this key answers.
-pub const fn answered(answer: u64) -> u64 {
-    segment((answer as u32).wrapping_sub(1))
+pub const fn syn_of_reply(reply: u64) -> u64 {
+    segment((reply as u32).wrapping_sub(1))
 }
 
 /// The key of a datagram. `id` is its IPv4 id or IPv6 flow label.

@@ -3,9 +3,9 @@
 //! Internal to viptrace. Nothing here is a stable API.
 #![no_std]
 
-pub mod glance;
 pub mod key;
 pub mod packet;
 pub mod parse;
+pub mod prefilter;
 pub mod record;
 pub mod settings;

@@ -71,7 +71,7 @@ pub struct Packet {
 impl Packet {
     /// Whether a flow can begin with it.
     #[inline(always)]
-    pub fn opens(&self) -> bool {
+    pub fn can_start_flow(&self) -> bool {
         matches!(self.kind, kind::SYN | kind::DATAGRAM)
     }
 

@@ -43,16 +43,16 @@ const MAX_EXTENSION_HEADERS: usize = 6;
 /// # Safety
 ///
 /// The type must have no invalid bit patterns.
-pub unsafe trait Plain {}
+pub unsafe trait AnyBitPattern {}
 
-macro_rules! plain {
+macro_rules! any_bit_pattern {
     ($($type:ty),*) => {$(
         // SAFETY: integers, arrays of them, and headers made only of those.
-        unsafe impl Plain for $type {}
+        unsafe impl AnyBitPattern for $type {}
     )*};
 }
-plain!(u8, u16, u32, u64, [u8; 4], [u8; 12], [[u64; 2]; 2], VlanHdr, Ipv4Hdr, Ipv6Hdr);
-plain!(TcpHdr, UdpHdr, Icmpv4Hdr, VxlanHdr, GeneveHdr);
+any_bit_pattern!(u8, u16, u32, u64, [u8; 4], [u8; 12], [[u64; 2]; 2], VlanHdr, Ipv4Hdr, Ipv6Hdr);
+any_bit_pattern!(TcpHdr, UdpHdr, Icmpv4Hdr, VxlanHdr, GeneveHdr);
 
 /// Where a packet's bytes come from: an skb, an XDP frame or a slice.
 pub trait Bytes {
@@ -60,7 +60,7 @@ pub trait Bytes {
     /// packets without VLAN tags, IPv6 extension headers or ICMP, and gives `None` for the rest.
     const DIRECT: bool = false;
 
-    fn load<T: Plain>(&self, offset: usize) -> Option<T>;
+    fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T>;
 }
 
 /// Gives `value` back, as a number of which the verifier knows nothing.
@@ -68,7 +68,7 @@ pub trait Bytes {
 /// The verifier would follow each mix of tags, options and headers to the program's end, since each
 /// gives an offset with other bounds. Without bounds, those paths meet again.
 #[inline(always)]
-fn unbounded<B: Bytes + ?Sized>(value: usize) -> usize {
+fn hide_bounds<B: Bytes + ?Sized>(value: usize) -> usize {
     // The verifier does not know what writable memory holds. Nothing writes this.
     static ZERO: AtomicUsize = AtomicUsize::new(0);
     if B::DIRECT {
@@ -79,7 +79,7 @@ fn unbounded<B: Bytes + ?Sized>(value: usize) -> usize {
 }
 
 impl Bytes for [u8] {
-    fn load<T: Plain>(&self, offset: usize) -> Option<T> {
+    fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T> {
         let bytes = self.get(offset..offset.checked_add(size_of::<T>())?)?;
         // SAFETY: `bytes` is as long as a `T`, and any bytes are a valid `T`.
         Some(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
@@ -117,7 +117,7 @@ pub fn skip_ethernet<B: Bytes + ?Sized>(bytes: &B, offset: usize) -> Option<usiz
         ether_type = u16::from_be(bytes.load::<VlanHdr>(offset)?.ether_type);
         offset += VlanHdr::LEN;
     }
-    matches!(ether_type, ETHER_IPV4 | ETHER_IPV6).then(|| unbounded::<B>(offset))
+    matches!(ether_type, ETHER_IPV4 | ETHER_IPV6).then(|| hide_bounds::<B>(offset))
 }
 
 /// Parses the IP packet at `offset` into a zeroed `packet`, looking inside one tunnel.
@@ -143,7 +143,7 @@ pub fn parse<B: Bytes + ?Sized>(
         ICMP | ICMPV6 if !B::DIRECT => icmp_error(bytes, payload, packet),
         _ => None,
     }?;
-    packet.kind = unbounded::<B>(packet.kind.into()) as u8;
+    packet.kind = hide_bounds::<B>(packet.kind.into()) as u8;
     Some(())
 }
 
@@ -162,7 +162,7 @@ fn network<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> 
 
 #[inline(never)]
 fn network_or_zero<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> usize {
-    unbounded::<B>(either_ip(bytes, offset, packet).unwrap_or(0))
+    hide_bounds::<B>(either_ip(bytes, offset, packet).unwrap_or(0))
 }
 
 #[inline(always)]
@@ -219,9 +219,9 @@ fn ipv6<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> Opt
             AUTHENTICATION => (usize::from(len) + 2) * 4,
             _ => (usize::from(len) + 1) * 8,
         };
-        (next, offset) = (following, unbounded::<B>(offset));
+        (next, offset) = (following, hide_bounds::<B>(offset));
     }
-    packet.tuple.protocol = unbounded::<B>(next.into()) as u32;
+    packet.tuple.protocol = hide_bounds::<B>(next.into()) as u32;
     Some(offset)
 }
 
@@ -281,9 +281,9 @@ fn segment<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> 
     packet.end_headers_at(offset + usize::from(header.doff()) * 4);
     let (seq, ack) = (u32::from_be_bytes(header.seq), u32::from_be_bytes(header.ack_seq));
     (packet.kind, packet.key) = if header.rst() != 0 {
-        (kind::RST, key::answer(seq, ack))
+        (kind::RST, key::tcp_reply(seq, ack))
     } else if header.syn() != 0 && header.ack() != 0 {
-        (kind::SYN_ACK, key::answer(seq, ack))
+        (kind::SYN_ACK, key::tcp_reply(seq, ack))
     } else if header.syn() != 0 {
         (kind::SYN, key::segment(seq))
     } else if header.fin() != 0 {

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::{packet::Address, parse::TunnelPorts};
 
 /// Tuples that can be kept at once, beyond those that find their own slot free.
-pub const SPILL_CAPACITY: u32 = 100_000;
+pub const TUPLE_SPILL_CAPACITY: u32 = 100_000;
 /// The number of packet keys that the key table's backup can be relied on to hold.
 pub const KEY_BACKUP_CAPACITY: u32 = 400_000;
 /// The number of sockets that the socket table's backup can be relied on to hold.
@@ -121,7 +121,7 @@ pub mod counter {
     /// Records that the ring had no room for.
     pub const RING_FULL: u32 = 0;
     /// Tuples that spilled.
-    pub const SPILLED: u32 = 1;
+    pub const TUPLE_SPILLS: u32 = 1;
     /// Requests that were not followed, as part of a flood of drops.
     pub const UNFOLLOWED: u32 = 2;
     /// Packet keys that were written to the key table's backup.

@@ -5,10 +5,10 @@ use std::net::Ipv6Addr;
 use etherparse::{IpHeaders, Ipv4Header, PacketBuilder, VlanId};
 use proptest::{prelude::*, test_runner::RngSeed};
 use tracer_ebpf::{
-    glance::is_plain_segment,
     key,
     packet::{Packet, kind, mapped, tunnel},
-    parse::{Bytes, Plain, TunnelPorts, parse, skip_ethernet},
+    parse::{AnyBitPattern, Bytes, TunnelPorts, parse, skip_ethernet},
+    prefilter::is_data_or_ack,
 };
 use zerocopy::FromZeros;
 
@@ -170,7 +170,7 @@ struct Direct<'a>(&'a [u8]);
 impl Bytes for Direct<'_> {
     const DIRECT: bool = true;
 
-    fn load<T: Plain>(&self, offset: usize) -> Option<T> {
+    fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T> {
         self.0.load(offset)
     }
 }
@@ -198,7 +198,7 @@ fn usual_frames() -> Vec<Vec<u8>> {
 fn usual_packets_need_no_helper() {
     for (at, frame) in usual_frames().iter().enumerate() {
         assert!(directly(frame).is_some(), "{at}");
-        assert_eq!(is_plain_segment(&frame[..], true, &TunnelPorts::USUAL), at < 3, "{at}");
+        assert_eq!(is_data_or_ack(&frame[..], true, &TunnelPorts::USUAL), at < 3, "{at}");
     }
 }
 
@@ -221,7 +221,7 @@ proptest! {
         }
         let (whole, linear) = (from_frame(&frame), &frame[..linear.min(frame.len())]);
         prop_assert!(directly(linear).is_none_or(|packet| Some(packet) == whole));
-        if is_plain_segment(linear, true, &TunnelPorts::USUAL) {
+        if is_data_or_ack(linear, true, &TunnelPorts::USUAL) {
             prop_assert!(whole.is_none_or(|packet| packet.kind == kind::SEGMENT));
         }
     }

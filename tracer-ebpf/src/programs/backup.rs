@@ -13,9 +13,9 @@ use aya_ebpf::{macros::map, maps::Array};
 use tracer_ebpf::settings::{KEY_BACKUP_CAPACITY, SOCKET_BACKUP_CAPACITY, counter};
 
 use crate::{
+    filter::Tracking,
     maps::{count, in_place},
     table::mix,
-    wanted::Interest,
 };
 
 const KEY_BUCKET_BITS: u32 = 15;
@@ -49,8 +49,8 @@ impl Entry {
     }
 
     #[inline(always)]
-    fn interest(self) -> Interest {
-        Interest::of(self.0 & Self::DNS)
+    fn tracking(self) -> Tracking {
+        Tracking::from_dns_flag(self.0 & Self::DNS)
     }
 }
 
@@ -92,10 +92,10 @@ pub fn add_key(key: u64, dns: u32) {
 
 /// Returns whether the packet with this key was followed.
 #[inline(never)]
-pub fn find_key(key: u64) -> Interest {
-    let Some((bucket, tag)) = key_bucket(key) else { return Interest::None };
+pub fn find_key(key: u64) -> Tracking {
+    let Some((bucket, tag)) = key_bucket(key) else { return Tracking::Ignore };
     let found = bucket.entries.iter().find(|entry| entry.has_tag(tag));
-    found.map_or(Interest::None, |entry| entry.interest())
+    found.map_or(Tracking::Ignore, |entry| entry.tracking())
 }
 
 /// Returns a socket's entry and its tag.
@@ -123,9 +123,9 @@ pub fn remove_socket(cookie: u64) {
 
 /// Returns whether the socket with this cookie is followed.
 #[inline(always)]
-pub fn find_socket(cookie: u64) -> Interest {
+pub fn find_socket(cookie: u64) -> Tracking {
     match socket_entry(cookie) {
-        Some((entry, tag)) if entry.has_tag(tag) => entry.interest(),
-        _ => Interest::None,
+        Some((entry, tag)) if entry.has_tag(tag) => entry.tracking(),
+        _ => Tracking::Ignore,
     }
 }

@@ -17,17 +17,17 @@ use tracer_ebpf::{
 
 use crate::{
     backup,
-    flood::Origin,
+    filter::{self, Tracking},
+    flood::DropBuckets,
     kernel::{field, netns_of_socket, socket_at},
     maps::{NAMESPACES, copied, emit, epoch, header, setting},
-    memory::{Caller, Lead, PACKET_HOLD, SOCKETS},
-    wanted::{self, Interest},
+    state::{FlowInfo, PACKET_LIFETIME, SOCKETS, SocketState},
 };
 
 const ALLOW: i32 = 1;
 
 #[derive(PartialEq)]
-enum Level {
+enum CgroupLevel {
     Top,
     Sub,
 }
@@ -48,7 +48,7 @@ fn ipv6(ctx: &SockAddrContext) -> [u32; 4] {
 }
 
 #[inline(always)]
-fn observe(ctx: &SockAddrContext, hook: u32, words: [u32; 4], level: Level) -> Option<()> {
+fn observe(ctx: &SockAddrContext, hook: u32, words: [u32; 4], level: CgroupLevel) -> Option<()> {
     let netns = if setting!(netns_cookies) != 0 {
         // SAFETY: the context is the helper's argument.
         unsafe { bpf_get_netns_cookie(ctx.as_ptr()) }
@@ -66,21 +66,21 @@ fn observe(ctx: &SockAddrContext, hook: u32, words: [u32; 4], level: Level) -> O
     let port = u16::from_be(field!(ctx.sock_addr, user_port) as u16);
     let address = words[0] ^ words[1].rotate_left(8) ^ words[2].rotate_left(16) ^ words[3];
     let this_call = u64::from(address) << 32 | u64::from(epoch() << 17 | 1 << 16 | u32::from(port));
-    let seen_below = (level == Level::Sub).into();
+    let seen_in_child = (level == CgroupLevel::Sub).into();
 
     let known = SOCKETS.get(cookie).map(|slot| &mut slot.value);
     let was_followed = known.is_some();
-    if let Some(caller) = known {
-        let is_reported = level == Level::Top && caller.seen_below != 0;
-        caller.seen_below = seen_below;
-        if is_reported || (hook == hook::SENDMSG && this_call == caller.last_call) {
+    if let Some(entry) = known {
+        let is_reported = level == CgroupLevel::Top && entry.seen_in_child != 0;
+        entry.seen_in_child = seen_in_child;
+        if is_reported || (hook == hook::SENDMSG && this_call == entry.last_call) {
             return None;
         }
     }
 
-    let interest = wanted::by_client(bits, &dst, port, protocol);
-    let lead = Lead { origin: Origin::new(netns, &dst, port), dns: interest.dns() };
-    if interest == Interest::None || !lead.origin.admits(cookie) {
+    let tracking = filter::match_client(bits, &dst, port, protocol);
+    let info = FlowInfo { buckets: DropBuckets::new(netns, &dst, port), dns: tracking.dns() };
+    if tracking == Tracking::Ignore || !info.buckets.admits(cookie) {
         // The socket has turned to something else. Its next packets are not this run's.
         if was_followed {
             SOCKETS.remove(cookie);
@@ -88,9 +88,9 @@ fn observe(ctx: &SockAddrContext, hook: u32, words: [u32; 4], level: Level) -> O
         backup::remove_socket(cookie);
         return None;
     }
-    backup::add_socket(cookie, lead.dns);
-    if let Some(caller) = SOCKETS.claim(cookie, PACKET_HOLD) {
-        *caller = Caller { netns, last_call: this_call, lead, seen_below };
+    backup::add_socket(cookie, info.dns);
+    if let Some(entry) = SOCKETS.insert(cookie, PACKET_LIFETIME) {
+        *entry = SocketState { netns, last_call: this_call, info, seen_in_child };
     }
     emit(|record: &mut Call| {
         record.header = header(hook, netns, cookie, 0);
@@ -109,13 +109,13 @@ macro_rules! programs {
     ($attach:ident, $hook:expr, $address:ident, $top:ident, $sub:ident) => {
         #[cgroup_sock_addr($attach)]
         fn $top(ctx: SockAddrContext) -> i32 {
-            observe(&ctx, $hook, $address(&ctx), Level::Top);
+            observe(&ctx, $hook, $address(&ctx), CgroupLevel::Top);
             ALLOW
         }
 
         #[cgroup_sock_addr($attach)]
         fn $sub(ctx: SockAddrContext) -> i32 {
-            observe(&ctx, $hook, $address(&ctx), Level::Sub);
+            observe(&ctx, $hook, $address(&ctx), CgroupLevel::Sub);
             ALLOW
         }
     };

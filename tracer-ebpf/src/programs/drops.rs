@@ -12,16 +12,19 @@ use aya_ebpf::{
 };
 use tracer_ebpf::{
     packet::Packet,
-    parse::{Bytes, Plain, parse},
+    parse::{AnyBitPattern, Bytes, parse},
     record::{Drop, Header, hook},
 };
 use zerocopy::FromZeros;
 
 use crate::{
+    filter::Tracking,
     follow,
-    kernel::{Object, member, netns_of_device, netns_of_socket},
-    maps::{DROPS, HARMLESS, NAMESPACES, Source, copied, emit_packet, header, setting, tally},
-    wanted::Interest,
+    kernel::{KernelPtr, member, netns_of_device, netns_of_socket},
+    maps::{
+        DROPS, HARMLESS, NAMESPACES, PacketBytes, copied, count_by_key, emit_packet, header,
+        setting,
+    },
 };
 
 /// The linear part of an skb's buffer, from its IP header on.
@@ -32,7 +35,7 @@ struct Linear {
 
 impl Bytes for Linear {
     #[inline(always)]
-    fn load<T: Plain>(&self, offset: usize) -> Option<T> {
+    fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T> {
         // SAFETY: the helper checks the address, and any bytes are a valid `T`.
         unsafe { bpf_probe_read_kernel((self.start.wrapping_add(offset as u64)) as *const T) }.ok()
     }
@@ -40,7 +43,7 @@ impl Bytes for Linear {
 
 impl Linear {
     #[inline(always)]
-    fn of(skb: Object) -> Self {
+    fn of(skb: KernelPtr) -> Self {
         let (head, tail): (u64, u32) = (member!(skb, skb_head), member!(skb, skb_tail));
         let network: u16 = member!(skb, skb_network_header);
         Self { start: head + u64::from(network), len: tail.saturating_sub(network.into()) as usize }
@@ -51,7 +54,7 @@ impl Linear {
 // functions of their own, which take turns at it.
 
 #[inline(never)]
-fn read_packet(skb: Object, packet: &mut Packet) -> bool {
+fn read_packet(skb: KernelPtr, packet: &mut Packet) -> bool {
     let bytes = Linear::of(skb);
     // The end is checked once: a check at each load gives older verifiers too many paths.
     parse(&bytes, 0, &setting!(tunnel_ports), packet).is_some()
@@ -60,13 +63,13 @@ fn read_packet(skb: Object, packet: &mut Packet) -> bool {
 
 /// Sets every field but the header and the packet.
 #[inline(never)]
-fn describe(ctx: &RawTracePointContext, record: &mut Drop) {
-    let skb = Object(ctx.arg(0));
-    let (head, end): (Object, u32) = (member!(skb, skb_head), member!(skb, skb_end));
+fn fill_drop_details(ctx: &RawTracePointContext, record: &mut Drop) {
+    let skb = KernelPtr(ctx.arg(0));
+    let (head, end): (KernelPtr, u32) = (member!(skb, skb_head), member!(skb, skb_end));
     let (mac, network): (u16, u16) =
         (member!(skb, skb_mac_header), member!(skb, skb_network_header));
     let macs: [u32; 3] = if mac < network { head.read(mac.into()) } else { [0; 3] };
-    let gso_size: u16 = member!(Object(head.0 + u64::from(end)), shinfo_gso_size);
+    let gso_size: u16 = member!(KernelPtr(head.0 + u64::from(end)), shinfo_gso_size);
     record.sighting.mark = member!(skb, skb_mark);
     record.sighting.arrived_by = member!(skb, skb_iif);
     record.sighting.macs = zerocopy::transmute!(macs);
@@ -79,8 +82,8 @@ fn describe(ctx: &RawTracePointContext, record: &mut Drop) {
 }
 
 #[inline(never)]
-fn report(ctx: &RawTracePointContext, header: &Header, packet: &Packet, interest: Interest) {
-    let skb = Object(ctx.arg(0));
+fn report(ctx: &RawTracePointContext, header: &Header, packet: &Packet, tracking: Tracking) {
+    let skb = KernelPtr(ctx.arg(0));
     let Linear { start, len } = Linear::of(skb);
     // SAFETY: the helper checks the address, and writes `len` bytes, for which the caller has room.
     let copy = |to: *mut u8, len| unsafe {
@@ -88,12 +91,12 @@ fn report(ctx: &RawTracePointContext, header: &Header, packet: &Packet, interest
     };
     let (readable, whole) = (len as u32, (len as u32).saturating_add(member!(skb, skb_data_len)));
     emit_packet(
-        Source { headers: packet.headers_len(), readable, whole, copy },
+        PacketBytes { headers: packet.headers_len(), readable, whole, copy },
         |record: &mut Drop| {
             record.sighting.header = *header;
             record.sighting.packet = *packet;
-            record.sighting.dns = interest.dns();
-            describe(ctx, record);
+            record.sighting.dns = tracking.dns();
+            fill_drop_details(ctx, record);
         },
     );
 }
@@ -105,16 +108,16 @@ fn reason(ctx: &RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn observe(ctx: &RawTracePointContext) -> Option<()> {
-    let skb = Object(ctx.arg(0));
-    let device: Object = member!(skb, skb_dev);
-    let socket = || -> Object { member!(skb, skb_sk) };
+    let skb = KernelPtr(ctx.arg(0));
+    let device: KernelPtr = member!(skb, skb_dev);
+    let socket = || -> KernelPtr { member!(skb, skb_sk) };
     // The device may be null or scratch data. Then the socket decides. A read of null is slow.
     let (netns, device) = match if device.0 == 0 { 0 } else { netns_of_device(device) } {
-        0 => (netns_of_socket(socket()), Object(0)),
+        0 => (netns_of_socket(socket()), KernelPtr(0)),
         netns => (netns, device),
     };
     NAMESPACES.get_ptr(netns)?;
-    tally(&DROPS, reason(ctx));
+    count_by_key(&DROPS, reason(ctx));
     if copied(HARMLESS.get_ptr(reason(ctx))) == Some(1) {
         return None;
     }
@@ -123,10 +126,10 @@ fn observe(ctx: &RawTracePointContext) -> Option<()> {
     read_packet(skb, &mut packet).then_some(())?;
     let socket = socket();
     let cookie = if socket.0 == 0 { 0 } else { member!(socket, sk_cookie) };
-    let interest = follow::dropped(&packet, cookie);
-    (interest != Interest::None).then(|| {
+    let tracking = follow::on_drop(&packet, cookie);
+    (tracking != Tracking::Ignore).then(|| {
         let header = header(hook::DROP, netns, cookie, member!(device, dev_ifindex));
-        report(ctx, &header, &packet, interest)
+        report(ctx, &header, &packet, tracking)
     })
 }
 

@@ -11,243 +11,251 @@ use tracer_ebpf::{
 
 use crate::{
     backup,
-    flood::{Origin, digest},
+    filter::{self, Tracking},
+    flood::{DropBuckets, hash_address},
     maps::{Epoch, epoch},
-    memory::{
-        FLOW_HOLD, FLOWS, Flow, KEYS, Lead, PACKET_HOLD, Place, SOCKETS, Traveller, UNWANTED,
-        followed, identify, short,
+    state::{
+        FLOW_LIFETIME, FLOWS, FlowInfo, FlowState, HookPoint, KEYS, NOT_FOLLOWED, PACKET_LIFETIME,
+        PacketState, SOCKETS, followed_flow, short_key, tuple_id,
     },
     table::Slot,
-    wanted::{self, Interest},
 };
 
 const DROPS_PER_EPOCH: u16 = 4;
 
 /// Whether this is a datagram that need not be looked at further, as nearly all are.
 #[inline(always)]
-pub fn is_quiet(packet: &Packet, here: Place) -> bool {
-    let (id, side) = identify(&packet.tuple);
-    let Some(Slot { value: flow, .. }) = FLOWS.peek(id) else { return false };
-    let side = &mut flow.sides[side & 1];
-    match flow.client {
-        UNWANTED => side.epoch == epoch() as u16 && KEYS.get(packet.key).is_none(),
-        _ => flow.lead.dns == 0 && side.skips(packet, here),
+pub fn can_skip_datagram(packet: &Packet, point: HookPoint) -> bool {
+    let (id, direction) = tuple_id(&packet.tuple);
+    let Some(Slot { value: flow, .. }) = FLOWS.get_unspilled(id) else { return false };
+    let direction = &mut flow.directions[direction & 1];
+    match flow.request_direction {
+        NOT_FOLLOWED => direction.epoch == epoch() as u16 && KEYS.get(packet.key).is_none(),
+        _ => flow.info.dns == 0 && direction.should_skip(packet, point),
     }
 }
 
 /// Stores a packet's key. A key goes to the backup when it spills, or when its slot is reused.
 #[inline(never)]
-fn store_key(key: u64, first: Place, lead: &Lead, left_out: Epoch) {
+fn store_key(key: u64, first_hook: HookPoint, info: &FlowInfo, suppressed_in: Epoch) {
     if let Some((old_key, old)) = KEYS.displaced_by(key) {
-        backup::add_key(old_key, old.lead.dns);
+        backup::add_key(old_key, old.info.dns);
     }
-    if let Some(traveller) = KEYS.claim(key, if left_out == 0 { PACKET_HOLD } else { 0 }) {
-        *traveller = Traveller { lead: *lead, first, left_out };
+    if let Some(entry) = KEYS.insert(key, if suppressed_in == 0 { PACKET_LIFETIME } else { 0 }) {
+        *entry = PacketState { info: *info, first_hook, suppressed_in };
     }
-    if left_out == 0 && KEYS.peek(key).is_none() {
-        backup::add_key(key, lead.dns);
+    if suppressed_in == 0 && KEYS.get_unspilled(key).is_none() {
+        backup::add_key(key, info.dns);
     }
 }
 
 #[inline(always)]
-fn follow_key(key: u64, here: Place, lead: &Lead) {
-    store_key(key, here, lead, 0);
+fn follow_key(key: u64, point: HookPoint, info: &FlowInfo) {
+    store_key(key, point, info, 0);
 }
 
 /// Whether to report a request at this hook and the rest, or to leave it out as part of a flood.
 #[inline(never)]
-fn admit(key: u64, here: Place, lead: &Lead, socket: u64) -> bool {
-    let mut first = here;
-    if let Some(Slot { value: known, .. }) = KEYS.get(key) {
-        if known.first == Place::SOCKET && known.left_out == 0 {
-            known.first = here;
+fn admit(key: u64, point: HookPoint, info: &FlowInfo, socket: u64) -> bool {
+    let mut first_hook = point;
+    if let Some(Slot { value: entry, .. }) = KEYS.get(key) {
+        if entry.first_hook == HookPoint::SOCKET && entry.suppressed_in == 0 {
+            entry.first_hook = point;
             return true;
         }
-        if known.first != here {
-            if known.left_out == 0 || known.left_out == epoch() {
-                return known.left_out == 0;
+        if entry.first_hook != point {
+            if entry.suppressed_in == 0 || entry.suppressed_in == epoch() {
+                return entry.suppressed_in == 0;
             }
-            first = known.first;
+            first_hook = entry.first_hook;
         }
     }
-    let admitted = lead.origin.admits(socket);
-    store_key(key, first, lead, if admitted { 0 } else { epoch() });
+    let admitted = info.buckets.admits(socket);
+    store_key(key, first_hook, info, if admitted { 0 } else { epoch() });
     admitted
 }
 
 #[inline(never)]
-fn follow_tuple(tuple: &Tuple, lead: &Lead, key: u64, here: Place, len: u16) {
-    let (id, side) = identify(tuple);
-    if let Some(flow) = FLOWS.claim(id, FLOW_HOLD) {
-        flow.reset(lead, side as u32);
-        let side = &mut flow.sides[side & 1];
-        (side.sampled, side.first) = (short(key), here);
-        (side.epoch, side.largest) = (epoch() as u16, len);
+fn follow_tuple(tuple: &Tuple, info: &FlowInfo, key: u64, point: HookPoint, len: u16) {
+    let (id, direction) = tuple_id(tuple);
+    if let Some(flow) = FLOWS.insert(id, FLOW_LIFETIME) {
+        flow.reset(info, direction as u32);
+        let direction = &mut flow.directions[direction & 1];
+        (direction.sampled, direction.first_hook) = (short_key(key), point);
+        (direction.epoch, direction.largest) = (epoch() as u16, len);
     }
 }
 
 /// Follows a socket's tuple in both directions, and the segment with this key to its hops.
 #[inline(always)]
-pub fn follow_socket(tuple: &Tuple, key: u64, lead: &Lead) {
-    follow_tuple(tuple, lead, key, Place::SOCKET, 0);
-    follow_key(key, Place::SOCKET, lead);
+pub fn follow_socket(tuple: &Tuple, key: u64, info: &FlowInfo) {
+    follow_tuple(tuple, info, key, HookPoint::SOCKET, 0);
+    follow_key(key, HookPoint::SOCKET, info);
 }
 
 #[inline(always)]
-fn lead_of(tuple: &Tuple, dns: u32) -> Lead {
-    Lead { origin: Origin::new(digest(&tuple.src), &tuple.dst, tuple.dst_port), dns }
+fn flow_info(tuple: &Tuple, dns: u32) -> FlowInfo {
+    FlowInfo {
+        buckets: DropBuckets::new(hash_address(&tuple.src), &tuple.dst, tuple.dst_port),
+        dns,
+    }
 }
 
 /// Follows an open connection, if it is of interest.
 #[inline(never)]
-pub fn take_up(tuple: &Tuple, key: u64) -> bool {
-    let wanted = followed(identify(tuple).0).is_some() || wanted::midstream(tuple);
-    if wanted {
-        follow_socket(tuple, key, &lead_of(tuple, 0));
+pub fn follow_established(tuple: &Tuple, key: u64) -> bool {
+    let is_followed =
+        followed_flow(tuple_id(tuple).0).is_some() || filter::matches_either_direction(tuple);
+    if is_followed {
+        follow_socket(tuple, key, &flow_info(tuple, 0));
     }
-    wanted
+    is_followed
 }
 
-/// Fills in `lead` if this packet, its socket or the filter says that its flow is followed.
+/// Fills in `info` if this packet, its socket or the filter says that its flow is followed.
 #[inline(never)]
-fn find_lead(packet: &Packet, socket: u64, lead: &mut Lead) -> bool {
-    if let Some(known) = KEYS.get(packet.key) {
-        *lead = known.value.lead;
+fn find_flow_info(packet: &Packet, socket: u64, info: &mut FlowInfo) -> bool {
+    if let Some(entry) = KEYS.get(packet.key) {
+        *info = entry.value.info;
         return true;
     }
-    let mut interest = Interest::None;
-    if packet.opens() {
-        if let Some(caller) = SOCKETS.get(socket) {
-            *lead = caller.value.lead;
+    let mut tracking = Tracking::Ignore;
+    if packet.can_start_flow() {
+        if let Some(entry) = SOCKETS.get(socket) {
+            *info = entry.value.info;
             return true;
         }
-        interest = wanted::forward(&packet.tuple).max(backup::find_socket(socket));
+        tracking = filter::match_request(&packet.tuple).max(backup::find_socket(socket));
     }
     let needs_backup = match packet.kind {
         // After NAT to another port, only the key says that a datagram is DNS.
-        kind::DATAGRAM => interest != Interest::Dns,
-        kind::SYN | kind::SEGMENT | kind::FIN => interest == Interest::None,
+        kind::DATAGRAM => tracking != Tracking::FollowDns,
+        kind::SYN | kind::SEGMENT | kind::FIN => tracking == Tracking::Ignore,
         // The keys of the other kinds are never stored.
         _ => false,
     };
     if needs_backup {
-        interest = interest.max(backup::find_key(packet.key));
+        tracking = tracking.max(backup::find_key(packet.key));
     }
-    if interest == Interest::None {
+    if tracking == Tracking::Ignore {
         return false;
     }
-    *lead = lead_of(&packet.tuple, interest.dns());
+    *info = flow_info(&packet.tuple, tracking.dns());
     true
 }
 
 /// Decides on a packet whose tuple is not followed yet.
 #[inline(always)]
-fn first_sight(packet: &Packet, here: Place, socket: u64) -> Option<Lead> {
-    let mut lead = Lead::NONE;
-    if !find_lead(packet, socket, &mut lead) {
+fn follow_new_tuple(packet: &Packet, point: HookPoint, socket: u64) -> Option<FlowInfo> {
+    let mut info = FlowInfo::NONE;
+    if !find_flow_info(packet, socket, &mut info) {
         if packet.kind == kind::DATAGRAM {
-            pass_over(&packet.tuple);
+            cache_filter_miss(&packet.tuple);
         }
         return None;
     }
-    (!packet.opens() || admit(packet.key, here, &lead, socket)).then(|| {
-        follow_tuple(&packet.tuple, &lead, packet.key, here, packet.len);
-        lead
+    (!packet.can_start_flow() || admit(packet.key, point, &info, socket)).then(|| {
+        follow_tuple(&packet.tuple, &info, packet.key, point, packet.len);
+        info
     })
 }
 
 #[inline(never)]
-fn pass_over(tuple: &Tuple) {
-    let (id, side) = identify(tuple);
+fn cache_filter_miss(tuple: &Tuple) {
+    let (id, direction) = tuple_id(tuple);
     let fresh = || {
-        let flow = FLOWS.claim(id, 0)?;
-        flow.reset(&Lead::NONE, UNWANTED);
+        let flow = FLOWS.insert(id, 0)?;
+        flow.reset(&FlowInfo::NONE, NOT_FOLLOWED);
         Some(flow)
     };
-    if let Some(flow) = FLOWS.peek(id).map(|slot| &mut slot.value).or_else(fresh) {
-        flow.sides[side & 1].epoch = epoch() as u16;
+    if let Some(flow) = FLOWS.get_unspilled(id).map(|slot| &mut slot.value).or_else(fresh) {
+        flow.directions[direction & 1].epoch = epoch() as u16;
     }
 }
 
 #[inline(always)]
-fn was_left_out(key: u64) -> bool {
-    KEYS.get(key).is_some_and(|known| known.value.left_out == epoch())
+fn was_suppressed(key: u64) -> bool {
+    KEYS.get(key).is_some_and(|entry| entry.value.suppressed_in == epoch())
 }
 
 /// Decides on a packet at a tc or XDP hook, unless it is a plain segment.
 #[inline(never)]
-pub fn passing(packet: &Packet, here: Place, socket: u64) -> Interest {
-    let (id, side) = identify(&packet.tuple);
+pub fn on_packet(packet: &Packet, point: HookPoint, socket: u64) -> Tracking {
+    let (id, direction) = tuple_id(&packet.tuple);
     // A SYN with another key begins anew, even on an old connection's ports.
-    let is_current = |slot: &&mut Slot<Flow>| {
-        packet.kind != kind::SYN || slot.value.sides[side & 1].sampled == short(packet.key)
+    let is_current = |slot: &&mut Slot<FlowState>| {
+        packet.kind != kind::SYN
+            || slot.value.directions[direction & 1].sampled == short_key(packet.key)
     };
-    let Some(slot) = followed(id).filter(is_current) else {
-        return match first_sight(packet, here, socket) {
-            Some(lead) => Interest::of(lead.dns),
+    let Some(slot) = followed_flow(id).filter(is_current) else {
+        return match follow_new_tuple(packet, point, socket) {
+            Some(info) => Tracking::from_dns_flag(info.dns),
             // A tuple that has long been silent may have lost its slot.
             None if !matches!(packet.kind, kind::RST | kind::FIN | kind::ICMP_ERROR) => {
-                Interest::None
+                Tracking::Ignore
             }
-            None if was_left_out(key::answered(packet.key)) => Interest::None,
-            None if wanted::midstream(&packet.tuple) => Interest::Plain,
-            None => Interest::None,
+            None if was_suppressed(key::syn_of_reply(packet.key)) => Tracking::Ignore,
+            None if filter::matches_either_direction(&packet.tuple) => Tracking::Follow,
+            None => Tracking::Ignore,
         };
     };
-    let lead = slot.value.lead;
+    let info = slot.value.info;
     match packet.kind {
         kind::DATAGRAM => {
-            if lead.dns == 0 && slot.value.sides[side & 1].skips(packet, here) {
-                return Interest::None;
+            if info.dns == 0 && slot.value.directions[direction & 1].should_skip(packet, point) {
+                return Tracking::Ignore;
             }
-            slot.value.sides[side & 1].sample(packet, here);
-            slot.hold(FLOW_HOLD);
-            if slot.value.client != side as u32 {
-                follow_key(packet.key, here, &lead);
-            } else if !admit(packet.key, here, &lead, socket) {
-                return Interest::None;
+            slot.value.directions[direction & 1].sample(packet, point);
+            slot.expire_after(FLOW_LIFETIME);
+            if slot.value.request_direction != direction as u32 {
+                follow_key(packet.key, point, &info);
+            } else if !admit(packet.key, point, &info, socket) {
+                return Tracking::Ignore;
             }
         }
-        kind::SYN if !admit(packet.key, here, &lead, socket) => return Interest::None,
-        kind::SYN_ACK => KEYS.peek(key::answered(packet.key)).into_iter().for_each(Slot::release),
+        kind::SYN if !admit(packet.key, point, &info, socket) => return Tracking::Ignore,
+        kind::SYN_ACK => {
+            KEYS.get_unspilled(key::syn_of_reply(packet.key)).into_iter().for_each(Slot::release)
+        }
         kind::FIN | kind::RST => slot.release(),
         _ => {}
     }
-    Interest::of(lead.dns)
+    Tracking::from_dns_flag(info.dns)
 }
 
 /// Decides on a dropped packet.
 #[inline(never)]
-pub fn dropped(packet: &Packet, socket: u64) -> Interest {
-    if was_left_out(packet.key) {
-        return Interest::None;
+pub fn on_drop(packet: &Packet, socket: u64) -> Tracking {
+    if was_suppressed(packet.key) {
+        return Tracking::Ignore;
     }
-    let (id, side) = identify(&packet.tuple);
-    let lead = match followed(id) {
+    let (id, direction) = tuple_id(&packet.tuple);
+    let info = match followed_flow(id) {
         Some(Slot { value: flow, .. }) => {
-            let side = &mut flow.sides[side & 1];
-            if side.drop_epoch != epoch() as u16 {
-                (side.drop_epoch, side.drops) = (epoch() as u16, 0);
+            let direction = &mut flow.directions[direction & 1];
+            if direction.drop_epoch != epoch() as u16 {
+                (direction.drop_epoch, direction.drops) = (epoch() as u16, 0);
             }
             // Datagrams may all have one key, so even the sampled packet's drops have a limit.
-            let sampled =
-                side.sampled == short(packet.key) || flow.lead.dns != 0 || packet.kind == kind::SYN;
-            if side.drops >= if sampled { 64 * DROPS_PER_EPOCH } else { DROPS_PER_EPOCH } {
-                return Interest::None;
+            let sampled = direction.sampled == short_key(packet.key)
+                || flow.info.dns != 0
+                || packet.kind == kind::SYN;
+            if direction.drops >= if sampled { 64 * DROPS_PER_EPOCH } else { DROPS_PER_EPOCH } {
+                return Tracking::Ignore;
             }
-            side.drops += 1;
-            let lead = flow.lead;
-            let is_admitted = || admit(packet.key, Place::DROP, &lead, socket);
-            (!packet.opens() || is_admitted()).then_some(lead)
+            direction.drops += 1;
+            let info = flow.info;
+            let is_admitted = || admit(packet.key, HookPoint::DROP, &info, socket);
+            (!packet.can_start_flow() || is_admitted()).then_some(info)
         }
-        None => first_sight(packet, Place::DROP, socket).or_else(|| {
-            (packet.kind == kind::SEGMENT && take_up(&packet.tuple, packet.key))
-                .then(|| lead_of(&packet.tuple, 0))
+        None => follow_new_tuple(packet, HookPoint::DROP, socket).or_else(|| {
+            (packet.kind == kind::SEGMENT && follow_established(&packet.tuple, packet.key))
+                .then(|| flow_info(&packet.tuple, 0))
         }),
     };
-    let Some(lead) = lead else { return Interest::None };
-    if packet.opens() {
-        lead.origin.charge();
+    let Some(info) = info else { return Tracking::Ignore };
+    if packet.can_start_flow() {
+        info.buckets.add_drop();
     }
-    Interest::of(lead.dns)
+    Tracking::from_dns_flag(info.dns)
 }

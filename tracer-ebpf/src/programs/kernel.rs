@@ -13,9 +13,9 @@ const AF_INET: u16 = 2;
 /// The address of a kernel struct. It may be null or stale: a bad read gives zeros.
 #[derive(Clone, Copy, FromBytes)]
 #[repr(transparent)]
-pub struct Object(pub u64);
+pub struct KernelPtr(pub u64);
 
-impl Object {
+impl KernelPtr {
     #[inline(always)]
     pub fn read<T: FromBytes>(self, offset: u32) -> T {
         let mut value = MaybeUninit::<T>::uninit();
@@ -38,32 +38,32 @@ macro_rules! member {
 pub(crate) use member;
 
 #[inline(always)]
-fn identity(net: Object) -> u64 {
+fn netns_id(net: KernelPtr) -> u64 {
     let word: u64 = member!(net, net_cookie);
     // An inode number has 32 bits.
     if setting!(netns_cookies) != 0 { word } else { word & u64::from(u32::MAX) }
 }
 
 #[inline(always)]
-pub fn netns_of_device(device: Object) -> u64 {
-    identity(member!(device, dev_net))
+pub fn netns_of_device(device: KernelPtr) -> u64 {
+    netns_id(member!(device, dev_net))
 }
 
 /// The socket that a cgroup program's context points at.
 #[inline(always)]
-pub fn socket_at<T>(pointer: *mut T) -> Object {
+pub fn socket_at<T>(pointer: *mut T) -> KernelPtr {
     // The verifier allows no arithmetic on that pointer, but a copy made by a helper is a number.
-    Object((&raw const pointer) as u64).read(0)
+    KernelPtr((&raw const pointer) as u64).read(0)
 }
 
 #[inline(always)]
-pub fn netns_of_socket(socket: Object) -> u64 {
-    identity(member!(socket, sk_net))
+pub fn netns_of_socket(socket: KernelPtr) -> u64 {
+    netns_id(member!(socket, sk_net))
 }
 
 /// A TCP socket's two ends, its own first. `v6` is asked for them only if it talks IPv6.
 #[inline(always)]
-pub fn set_ends(
+pub fn set_addresses(
     tuple: &mut Tuple,
     (family, dst_prefix): (u16, [u32; 3]),
     v4: [u32; 2],
@@ -81,10 +81,10 @@ pub fn set_ends(
 }
 
 #[inline(always)]
-pub fn tuple_of_socket(socket: Object, tuple: &mut Tuple) {
+pub fn tuple_of_socket(socket: KernelPtr, tuple: &mut Tuple) {
     let kind = (member!(socket, sk_family), member!(socket, sk_dst6));
     let v4 = [member!(socket, sk_src4), member!(socket, sk_dst4)];
-    set_ends(tuple, kind, v4, || [member!(socket, sk_src6), member!(socket, sk_dst6)]);
+    set_addresses(tuple, kind, v4, || [member!(socket, sk_src6), member!(socket, sk_dst6)]);
     tuple.src_port = member!(socket, sk_src_port);
     tuple.dst_port = u16::from_be(member!(socket, sk_dst_port));
 }

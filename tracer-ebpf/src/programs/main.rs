@@ -6,15 +6,15 @@
 mod backup;
 mod calls;
 mod drops;
+mod filter;
 mod flood;
 mod follow;
 mod kernel;
 mod maps;
-mod memory;
 mod sockets;
+mod state;
 mod table;
 mod tc;
-mod wanted;
 mod xdp;
 
 #[unsafe(link_section = "license")]

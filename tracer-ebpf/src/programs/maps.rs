@@ -104,7 +104,7 @@ pub fn count(index: u32) {
 }
 
 #[inline(always)]
-pub fn tally(map: &PerCpuHashMap<u32, u64>, key: u32) {
+pub fn count_by_key(map: &PerCpuHashMap<u32, u64>, key: u32) {
     match in_place(map.get_ptr_mut(key)) {
         Some(value) => *value += 1,
         None => drop(map.insert(key, 1, 0)),
@@ -125,7 +125,7 @@ pub fn emit<T: 'static>(fill: impl FnOnce(&mut T)) {
 }
 
 /// How much of a packet there is, and how to copy its first bytes.
-pub struct Source<F> {
+pub struct PacketBytes<F> {
     pub headers: u32,
     pub readable: u32,
     pub whole: u32,
@@ -136,29 +136,29 @@ pub struct Source<F> {
 /// Like [`emit`], with the start of the packet added if the run is recorded.
 #[inline(always)]
 pub fn emit_packet<T: 'static>(
-    source: Source<impl FnOnce(*mut u8, u32) -> bool>,
+    source: PacketBytes<impl FnOnce(*mut u8, u32) -> bool>,
     fill: impl FnOnce(&mut T),
 ) {
     if setting!(capture) == 0 {
         emit(fill);
     } else if setting!(snaplen) == 0 {
-        emit_with::<T, HEADER_ROOM>(source, fill);
+        emit_with_bytes::<T, HEADER_ROOM>(source, fill);
     } else {
-        emit_with::<T, PAYLOAD_ROOM>(source, fill);
+        emit_with_bytes::<T, PAYLOAD_ROOM>(source, fill);
     }
 }
 
 #[inline(always)]
-fn emit_with<T: 'static, const ROOM: usize>(
-    source: Source<impl FnOnce(*mut u8, u32) -> bool>,
+fn emit_with_bytes<T: 'static, const ROOM: usize>(
+    source: PacketBytes<impl FnOnce(*mut u8, u32) -> bool>,
     fill: impl FnOnce(&mut T),
 ) {
     emit(|entry: &mut WithBytes<T, ROOM>| {
         fill(&mut entry.record);
-        let wanted = (source.headers + setting!(snaplen)).min(source.readable).min(ROOM as u32);
+        let to_copy = (source.headers + setting!(snaplen)).min(source.readable).min(ROOM as u32);
         // The verifier follows a mask, where it may lose track of a comparison.
-        let len = (core::hint::black_box(wanted.wrapping_sub(1)) & (ROOM as u32 - 1)) + 1;
-        let copied = wanted != 0 && (source.copy)(entry.bytes.as_mut_ptr(), len);
-        entry.lengths = Lengths { captured: if copied { wanted } else { 0 }, whole: source.whole };
+        let len = (core::hint::black_box(to_copy.wrapping_sub(1)) & (ROOM as u32 - 1)) + 1;
+        let copied = to_copy != 0 && (source.copy)(entry.bytes.as_mut_ptr(), len);
+        entry.lengths = Lengths { captured: if copied { to_copy } else { 0 }, whole: source.whole };
     });
 }

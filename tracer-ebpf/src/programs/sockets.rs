@@ -16,12 +16,14 @@ use zerocopy::FromZeros;
 
 use crate::{
     backup,
-    flood::Origin,
+    filter::Tracking,
+    flood::DropBuckets,
     follow,
-    kernel::{Object, field, member, netns_of_socket, set_ends, socket_at, tuple_of_socket},
+    kernel::{
+        KernelPtr, field, member, netns_of_socket, set_addresses, socket_at, tuple_of_socket,
+    },
     maps::{NAMESPACES, emit, header},
-    memory::{Lead, SOCKETS},
-    wanted::Interest,
+    state::{FlowInfo, SOCKETS},
 };
 
 /// What a sock_ops program returns when it has nothing to change.
@@ -37,7 +39,7 @@ fn tuple_of(ctx: &SockOpsContext, tuple: &mut Tuple) {
     }
     let kind = (field!(ctx.ops, family) as u16, words!(remote_ip6: 0 1 2));
     let v4 = [field!(ctx.ops, local_ip4), field!(ctx.ops, remote_ip4)];
-    set_ends(tuple, kind, v4, || [words!(local_ip6: 0 1 2 3), words!(remote_ip6: 0 1 2 3)]);
+    set_addresses(tuple, kind, v4, || [words!(local_ip6: 0 1 2 3), words!(remote_ip6: 0 1 2 3)]);
     tuple.src_port = field!(ctx.ops, local_port) as u16;
     tuple.dst_port = u32::from_be(field!(ctx.ops, remote_port)) as u16;
 }
@@ -51,32 +53,35 @@ fn handshake(ctx: &SockOpsContext) -> Option<()> {
     };
     // SAFETY: the context is the helper's argument.
     let cookie = unsafe { bpf_get_socket_cookie(ctx.as_ptr()) };
-    let caller = SOCKETS.get(cookie);
-    if caller.is_none() && backup::find_socket(cookie) == Interest::None {
+    let entry = SOCKETS.get(cookie);
+    if entry.is_none() && backup::find_socket(cookie) == Tracking::Ignore {
         return None;
     }
     let socket = || socket_at(field!(ctx.ops, __bindgen_anon_2.sk));
     let mut tuple = Tuple::new_zeroed();
     tuple_of(ctx, &mut tuple);
-    let (netns, lead) = match caller {
-        Some(caller) => {
+    let (netns, info) = match entry {
+        Some(entry) => {
             if hook == hook::ESTABLISHED {
-                caller.release();
+                entry.release();
             }
-            (caller.value.netns, caller.value.lead)
+            (entry.value.netns, entry.value.info)
         }
         // The entry was evicted during the handshake.
         None => {
             let netns = netns_of_socket(socket());
-            (netns, Lead { origin: Origin::new(netns, &tuple.dst, tuple.dst_port), dns: 0 })
+            (
+                netns,
+                FlowInfo { buckets: DropBuckets::new(netns, &tuple.dst, tuple.dst_port), dns: 0 },
+            )
         }
     };
     let key = if hook == hook::OPENED {
         let key = key::segment(member!(socket(), tcp_write_seq));
-        follow::follow_socket(&tuple, key, &lead);
+        follow::follow_socket(&tuple, key, &info);
         key
     } else {
-        key::answered(field!(ctx.ops, snd_una).into())
+        key::syn_of_reply(field!(ctx.ops, snd_una).into())
     };
     emit(|record: &mut Socket| {
         (record.header, record.tuple, record.key) = (header(hook, netns, cookie, 0), tuple, key);
@@ -92,7 +97,7 @@ fn viptrace_sock(ctx: SockOpsContext) -> u32 {
 }
 
 #[inline(always)]
-fn retransmission(socket: Object, skb: Object) -> Option<()> {
+fn retransmission(socket: KernelPtr, skb: KernelPtr) -> Option<()> {
     let netns = netns_of_socket(socket);
     NAMESPACES.get_ptr(netns)?;
     // The tc hooks see a repeated SYN for themselves.
@@ -103,7 +108,7 @@ fn retransmission(socket: Object, skb: Object) -> Option<()> {
     tuple_of_socket(socket, &mut tuple);
     let key = key::segment(member!(socket, tcp_snd_una));
     // With its key known, the next copy's drop is reported whatever NAT has made of it.
-    follow::take_up(&tuple, key).then_some(())?;
+    follow::follow_established(&tuple, key).then_some(())?;
     let (len, mss): (u32, u32) = (member!(skb, skb_len), member!(socket, tcp_mss));
     emit(|record: &mut Socket| {
         record.header = header(hook::RETRANSMIT, netns, member!(socket, sk_cookie), 0);
@@ -118,6 +123,6 @@ fn retransmission(socket: Object, skb: Object) -> Option<()> {
 
 #[raw_tracepoint(tracepoint = "tcp_retransmit_skb")]
 fn viptrace_retx(ctx: RawTracePointContext) -> i32 {
-    retransmission(Object(ctx.arg(0)), Object(ctx.arg(1)));
+    retransmission(KernelPtr(ctx.arg(0)), KernelPtr(ctx.arg(1)));
     0
 }

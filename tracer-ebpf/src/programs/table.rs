@@ -16,7 +16,7 @@ use crate::maps::{Epoch, count, epoch, in_place};
 pub struct Slot<V> {
     /// Zero for none.
     id: u64,
-    held_until: Epoch,
+    expires_at: Epoch,
     /// One once an entry has been turned away from here.
     spilled: u16,
     /// One if the entry is known to be no longer needed. A hold that only ran out leaves it zero.
@@ -26,21 +26,21 @@ pub struct Slot<V> {
 
 impl<V> Slot<V> {
     #[inline(always)]
-    pub fn hold(&mut self, epochs: u32) {
-        self.held_until = epoch().wrapping_add(epochs);
+    pub fn expire_after(&mut self, epochs: u32) {
+        self.expires_at = epoch().wrapping_add(epochs);
         self.released = (epochs == 0).into();
     }
 
     #[inline(always)]
     pub fn release(&mut self) {
-        self.hold(0);
+        self.expire_after(0);
     }
 
     #[inline(always)]
     fn is_free_for(&self, id: u64) -> bool {
         // Epochs wrap, and no hold is longer than this.
-        const LONGEST_HOLD: u32 = 256;
-        self.id == id || self.held_until.wrapping_sub(epoch()).wrapping_sub(1) >= LONGEST_HOLD
+        const MAX_LIFETIME: u32 = 256;
+        self.id == id || self.expires_at.wrapping_sub(epoch()).wrapping_sub(1) >= MAX_LIFETIME
     }
 }
 
@@ -48,9 +48,9 @@ pub struct Table<V: 'static> {
     pub slots: &'static Array<Slot<V>>,
     pub spill: &'static LruHashMap<u64, Slot<V>>,
     /// Gives an id's slot.
-    pub place: fn(u64) -> u32,
+    pub slot_index: fn(u64) -> u32,
     /// The counter of entries that spill, if they are counted.
-    pub spills: Option<u32>,
+    pub spill_counter: Option<u32>,
 }
 
 /// Spreads a number's bits over all of the word.
@@ -62,12 +62,12 @@ pub fn mix(number: u64) -> u64 {
 impl<V> Table<V> {
     #[inline(always)]
     fn slot(&self, id: u64) -> Option<&'static mut Slot<V>> {
-        in_place(self.slots.get_ptr_mut((self.place)(id)))
+        in_place(self.slots.get_ptr_mut((self.slot_index)(id)))
     }
 
     /// Finds only an entry that has not spilled.
     #[inline(always)]
-    pub fn peek(&self, id: u64) -> Option<&'static mut Slot<V>> {
+    pub fn get_unspilled(&self, id: u64) -> Option<&'static mut Slot<V>> {
         self.slot(id).filter(|slot| slot.id == id && id != 0)
     }
 
@@ -91,25 +91,25 @@ impl<V> Table<V> {
     /// Makes an entry, held for this many epochs, for the caller to fill in: the stack is too small
     /// to build one there. With no epochs, it is made only if its slot is free.
     #[inline(always)]
-    pub fn claim(&self, id: u64, epochs: u32) -> Option<&'static mut V> {
+    pub fn insert(&self, id: u64, epochs: u32) -> Option<&'static mut V> {
         let mut slot = self.slot(id)?;
         if !slot.is_free_for(id) {
             (epochs != 0).then_some(())?;
             slot.spilled = 1;
             // An LRU map always makes room. The daemon works out what that cost from the count.
             if self.spill.insert(id, &*slot, BPF_NOEXIST.into()).is_ok() {
-                self.spills.into_iter().for_each(count);
+                self.spill_counter.into_iter().for_each(count);
             }
             slot = in_place(self.spill.get_ptr_mut(id))?;
         }
         slot.id = id;
-        slot.hold(epochs);
+        slot.expire_after(epochs);
         Some(&mut slot.value)
     }
 
     #[inline(always)]
     pub fn remove(&self, id: u64) {
-        if let Some(slot) = self.peek(id) {
+        if let Some(slot) = self.get_unspilled(id) {
             slot.release();
             slot.id = 0;
         }

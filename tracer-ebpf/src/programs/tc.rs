@@ -9,19 +9,19 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use tracer_ebpf::{
-    glance::is_plain_segment,
     packet::{Packet, kind},
-    parse::{Bytes, Plain, parse, skip_ethernet},
+    parse::{AnyBitPattern, Bytes, parse, skip_ethernet},
+    prefilter::is_data_or_ack,
     record::{Sighting, hook},
 };
 use zerocopy::FromZeros;
 
 use crate::{
+    filter::Tracking,
     follow,
     kernel::field,
-    maps::{Source, emit_packet, header, setting},
-    memory::Place,
-    wanted::Interest,
+    maps::{PacketBytes, emit_packet, header, setting},
+    state::HookPoint,
 };
 
 /// `TCX_NEXT` and `TC_ACT_UNSPEC`: let the next program decide.
@@ -32,7 +32,7 @@ struct Skb<'a>(&'a TcContext);
 
 impl Bytes for Skb<'_> {
     #[inline(always)]
-    fn load<T: Plain>(&self, offset: usize) -> Option<T> {
+    fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T> {
         let mut value = MaybeUninit::<T>::uninit();
         let (skb, len) = (self.0.skb.skb.cast(), size_of::<T>() as u32);
         // SAFETY: the helper fills all of `value` when it returns zero.
@@ -44,23 +44,23 @@ impl Bytes for Skb<'_> {
 }
 
 /// Reads the linear part directly. Each call of a helper costs as much as an empty program.
-struct Direct {
+struct LinearData {
     start: usize,
     end: usize,
 }
 
-impl Direct {
+impl LinearData {
     #[inline(always)]
     fn of(ctx: &TcContext) -> Self {
         Self { start: ctx.data(), end: ctx.data_end() }
     }
 }
 
-impl Bytes for Direct {
+impl Bytes for LinearData {
     const DIRECT: bool = true;
 
     #[inline(always)]
-    fn load<T: Plain>(&self, offset: usize) -> Option<T> {
+    fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T> {
         let mut from = self.start;
         // SAFETY: it only adds. Done here, that makes the compiler read through the very pointer
         // that it checks, which is the only one that the verifier then trusts.
@@ -95,22 +95,22 @@ fn read<B: Bytes>(bytes: &B, ethernet: bool, packet: &mut Packet) -> Option<()> 
 }
 
 #[inline(never)]
-fn read_slowly(ctx: &TcContext, ethernet: bool, packet: &mut Packet) -> bool {
+fn read_with_helper(ctx: &TcContext, ethernet: bool, packet: &mut Packet) -> bool {
     *packet = Packet::new_zeroed();
     read(&Skb(ctx), ethernet, packet).is_some()
 }
 
 #[inline(always)]
 fn observe(ctx: &TcContext, hook: u32, ethernet: bool) -> Option<()> {
-    let direct = Direct::of(ctx);
-    if is_plain_segment(&direct, ethernet, &setting!(tunnel_ports)) {
+    let direct = LinearData::of(ctx);
+    if is_data_or_ack(&direct, ethernet, &setting!(tunnel_ports)) {
         return None;
     }
     let packet = &mut Packet::new_zeroed();
     if read(&direct, ethernet, packet).is_none() {
-        read_slowly(ctx, ethernet, packet).then_some(())?;
+        read_with_helper(ctx, ethernet, packet).then_some(())?;
     }
-    let here = Place::new(hook, field!(ctx.skb.skb, ifindex), packet);
+    let point = HookPoint::new(hook, field!(ctx.skb.skb, ifindex), packet);
     match packet.kind {
         kind::SEGMENT => return None,
         // One that is only passing through was seen as it came in.
@@ -121,21 +121,21 @@ fn observe(ctx: &TcContext, hook: u32, ethernet: bool) -> Option<()> {
         {
             return None;
         }
-        kind::DATAGRAM if follow::is_quiet(packet, here) => return None,
+        kind::DATAGRAM if follow::can_skip_datagram(packet, point) => return None,
         _ => {}
     }
     // SAFETY: the context is the helper's argument.
     let socket = unsafe { bpf_get_socket_cookie(ctx.skb.skb.cast()) };
-    let interest = follow::passing(packet, here, socket);
-    (interest != Interest::None).then_some(())?;
-    report(ctx, packet, &Seen { socket, hook, dns: interest.dns(), ethernet });
+    let tracking = follow::on_packet(packet, point, socket);
+    (tracking != Tracking::Ignore).then_some(())?;
+    report(ctx, packet, &HookContext { socket, hook, dns: tracking.dns(), ethernet });
     if setting!(logs) != 0 {
         log(ctx, hook, packet.key);
     }
     Some(())
 }
 
-struct Seen {
+struct HookContext {
     socket: u64,
     hook: u32,
     dns: u32,
@@ -143,20 +143,20 @@ struct Seen {
 }
 
 #[inline(never)]
-fn report(ctx: &TcContext, packet: &Packet, seen: &Seen) {
+fn report(ctx: &TcContext, packet: &Packet, context: &HookContext) {
     // SAFETY: the helper writes `len` bytes, for which the caller has room.
     let copy = |to: *mut u8, len| unsafe {
         bpf_skb_load_bytes(ctx.skb.skb.cast(), 0, to.cast(), len) == 0
     };
     let whole = field!(ctx.skb.skb, len);
-    let source = Source { headers: packet.headers_len(), readable: whole, whole, copy };
+    let source = PacketBytes { headers: packet.headers_len(), readable: whole, whole, copy };
     emit_packet(source, |record: &mut Sighting| {
-        record.header = header(seen.hook, 0, seen.socket, field!(ctx.skb.skb, ifindex));
+        record.header = header(context.hook, 0, context.socket, field!(ctx.skb.skb, ifindex));
         record.packet = *packet;
         record.mark = field!(ctx.skb.skb, mark);
         record.arrived_by = field!(ctx.skb.skb, ingress_ifindex);
-        record.macs = Direct::of(ctx).load(0).filter(|_| seen.ethernet).unwrap_or_default();
-        record.dns = seen.dns;
+        record.macs = LinearData::of(ctx).load(0).filter(|_| context.ethernet).unwrap_or_default();
+        record.dns = context.dns;
     });
 }
 

@@ -10,24 +10,24 @@ use aya_ebpf::{
 };
 use tracer_ebpf::{
     packet::{Packet, kind},
-    parse::{Bytes, Plain, parse, skip_ethernet},
+    parse::{AnyBitPattern, Bytes, parse, skip_ethernet},
     record::{Sighting, hook},
 };
 use zerocopy::FromZeros;
 
 use crate::{
+    filter::Tracking,
     follow,
-    kernel::{Object, member, netns_of_device},
-    maps::{NAMESPACES, Source, XDP_ERRORS, emit_packet, header, setting, tally},
-    memory::Place,
-    wanted::Interest,
+    kernel::{KernelPtr, member, netns_of_device},
+    maps::{NAMESPACES, PacketBytes, XDP_ERRORS, count_by_key, emit_packet, header, setting},
+    state::HookPoint,
 };
 
 struct Frame<'a>(&'a XdpContext);
 
 impl Bytes for Frame<'_> {
     #[inline(always)]
-    fn load<T: Plain>(&self, offset: usize) -> Option<T> {
+    fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T> {
         let mut value = MaybeUninit::<T>::uninit();
         let len = size_of::<T>() as u32;
         // SAFETY: the helper fills all of `value` when it returns zero.
@@ -45,22 +45,22 @@ fn observe(ctx: &XdpContext) -> Option<()> {
     parse(&bytes, skip_ethernet(&bytes, 0)?, &setting!(tunnel_ports), &mut packet)?;
     (packet.kind != kind::SEGMENT).then_some(())?;
     let ifindex = ctx.ingress_ifindex() as u32;
-    let interest = follow::passing(&packet, Place::new(hook::XDP, ifindex, &packet), 0);
-    (interest != Interest::None).then(|| {
+    let tracking = follow::on_packet(&packet, HookPoint::new(hook::XDP, ifindex, &packet), 0);
+    (tracking != Tracking::Ignore).then(|| {
         // SAFETY: the helper writes `len` bytes, for which the caller has room.
         let copy =
             |to: *mut u8, len| unsafe { bpf_xdp_load_bytes(ctx.ctx, 0, to.cast(), len) == 0 };
         // SAFETY: the context is the helper's argument.
         let whole = unsafe { bpf_xdp_get_buff_len(ctx.ctx) } as u32;
         emit_packet(
-            Source { headers: packet.headers_len(), readable: whole, whole, copy },
+            PacketBytes { headers: packet.headers_len(), readable: whole, whole, copy },
             |record: &mut Sighting| {
                 record.header = header(hook::XDP, 0, 0, ifindex);
                 record.packet = packet;
                 record.mark = 0;
                 record.arrived_by = ifindex;
                 record.macs = bytes.load(0).unwrap_or_default();
-                record.dns = interest.dns();
+                record.dns = tracking.dns();
             },
         );
     })
@@ -75,9 +75,9 @@ fn viptrace_xdp(ctx: XdpContext) -> u32 {
 /// The event carries no packet, so these can only be counted.
 #[raw_tracepoint(tracepoint = "xdp_exception")]
 fn viptrace_xdp_err(ctx: RawTracePointContext) -> i32 {
-    let device = Object(ctx.arg(0));
+    let device = KernelPtr(ctx.arg(0));
     if NAMESPACES.get_ptr(netns_of_device(device)).is_some() {
-        tally(&XDP_ERRORS, member!(device, dev_ifindex));
+        count_by_key(&XDP_ERRORS, member!(device, dev_ifindex));
     }
     0
 }

@@ -8,7 +8,9 @@ use aya::{
     maps::{MapData, PerCpuArray, PerCpuHashMap},
 };
 use tracer_core::model::{net::Time, observation::Counters};
-use tracer_ebpf::settings::{KEY_BACKUP_CAPACITY, SOCKET_BACKUP_CAPACITY, SPILL_CAPACITY, counter};
+use tracer_ebpf::settings::{
+    KEY_BACKUP_CAPACITY, SOCKET_BACKUP_CAPACITY, TUPLE_SPILL_CAPACITY, counter,
+};
 
 use super::{names::Names, take_map};
 
@@ -17,7 +19,7 @@ const NEEDED_FOR: Duration = Duration::from_secs(4);
 
 /// Each kernel map that evicts entries for good: the counter of its insertions, and its capacity.
 const EVICTING_MAPS: [(u32, u32); 3] = [
-    (counter::SPILLED, SPILL_CAPACITY),
+    (counter::TUPLE_SPILLS, TUPLE_SPILL_CAPACITY),
     (counter::KEY_BACKUPS, KEY_BACKUP_CAPACITY),
     (counter::SOCKET_SPILLS, SOCKET_BACKUP_CAPACITY),
 ];

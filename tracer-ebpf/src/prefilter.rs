@@ -15,21 +15,21 @@ use crate::{
 
 /// Whether [`crate::parse`] would find a plain segment here, or nothing. False when in doubt.
 #[inline(always)]
-pub fn is_plain_segment<B: Bytes + ?Sized>(bytes: &B, ethernet: bool, ports: &TunnelPorts) -> bool {
+pub fn is_data_or_ack<B: Bytes + ?Sized>(bytes: &B, ethernet: bool, ports: &TunnelPorts) -> bool {
     let ip = if ethernet { after_ethernet(bytes, 0) } else { Some(0) };
-    ip.and_then(|ip| look(bytes, ip, ports)) == Some(true)
+    ip.and_then(|ip| check_ip(bytes, ip, ports)) == Some(true)
 }
 
 #[inline(always)]
-fn look<B: Bytes + ?Sized>(bytes: &B, ip: usize, ports: &TunnelPorts) -> Option<bool> {
+fn check_ip<B: Bytes + ?Sized>(bytes: &B, ip: usize, ports: &TunnelPorts) -> Option<bool> {
     let inner = match after_ip(bytes, ip)? {
-        (TCP, tcp) => return has_no_news(bytes, tcp),
+        (TCP, tcp) => return lacks_syn_fin_rst(bytes, tcp),
         (UDP, udp) => after_ethernet(bytes, after_tunnel(bytes, udp, ports)?)?,
         (IP_IN_IP | IPV6_IN_IP, inner) => inner,
         _ => return None,
     };
     let (protocol, tcp) = after_ip(bytes, inner)?;
-    Some(protocol == TCP && has_no_news(bytes, tcp)?)
+    Some(protocol == TCP && lacks_syn_fin_rst(bytes, tcp)?)
 }
 
 #[inline(always)]
@@ -65,7 +65,7 @@ fn after_tunnel<B: Bytes + ?Sized>(bytes: &B, udp: usize, ports: &TunnelPorts) -
 }
 
 #[inline(always)]
-fn has_no_news<B: Bytes + ?Sized>(bytes: &B, tcp: usize) -> Option<bool> {
+fn lacks_syn_fin_rst<B: Bytes + ?Sized>(bytes: &B, tcp: usize) -> Option<bool> {
     const FLAGS: usize = 13;
     const FIN_SYN_RST: u8 = 0b111;
     Some(bytes.load::<u8>(tcp + FLAGS)? & FIN_SYN_RST == 0)

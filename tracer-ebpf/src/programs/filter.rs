@@ -10,30 +10,30 @@ use crate::maps::{SOURCES, TARGETS, setting};
 
 /// Whether to report a packet.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Interest {
-    None,
-    Plain,
-    Dns,
+pub enum Tracking {
+    Ignore,
+    Follow,
+    FollowDns,
 }
 
-impl Interest {
+impl Tracking {
     #[inline(always)]
-    pub fn of(dns: u32) -> Self {
-        if dns == 0 { Self::Plain } else { Self::Dns }
+    pub fn from_dns_flag(dns: u32) -> Self {
+        if dns == 0 { Self::Follow } else { Self::FollowDns }
     }
 
     #[inline(always)]
     pub fn dns(self) -> u32 {
-        (self == Self::Dns).into()
+        (self == Self::FollowDns).into()
     }
 }
 
 /// Whether a client with these [`source`] bits is followed to this destination.
 #[inline(never)]
-pub fn by_client(bits: u8, dst: &Address, port: u16, protocol: u32) -> Interest {
+pub fn match_client(bits: u8, dst: &Address, port: u16, protocol: u32) -> Tracking {
     let only = setting!(protocol);
     if only != 0 && only != protocol {
-        return Interest::None;
+        return Tracking::Ignore;
     }
     let is_target = |port| {
         TARGETS.get(Key::new(Target::PORT_BITS + u128::BITS, Target::new(*dst, port))).is_some()
@@ -42,9 +42,9 @@ pub fn by_client(bits: u8, dst: &Address, port: u16, protocol: u32) -> Interest 
     if (bits & source::RESOLVER != 0 && dns)
         || (bits & source::CLIENT != 0 && (is_target(0) || is_target(port)))
     {
-        Interest::of(dns.into())
+        Tracking::from_dns_flag(dns.into())
     } else {
-        Interest::None
+        Tracking::Ignore
     }
 }
 
@@ -54,17 +54,17 @@ fn source_bits(address: &Address) -> u8 {
 }
 
 #[inline(never)]
-pub fn forward(tuple: &Tuple) -> Interest {
-    by_client(source_bits(&tuple.src), &tuple.dst, tuple.dst_port, tuple.protocol)
+pub fn match_request(tuple: &Tuple) -> Tracking {
+    match_client(source_bits(&tuple.src), &tuple.dst, tuple.dst_port, tuple.protocol)
 }
 
 #[inline(never)]
-fn backward(tuple: &Tuple) -> Interest {
-    by_client(source_bits(&tuple.dst), &tuple.src, tuple.src_port, tuple.protocol)
+fn match_reply(tuple: &Tuple) -> Tracking {
+    match_client(source_bits(&tuple.dst), &tuple.src, tuple.src_port, tuple.protocol)
 }
 
 /// Whether a connection that began before the run, or was forgotten since, is of interest.
 #[inline(always)]
-pub fn midstream(tuple: &Tuple) -> bool {
-    forward(tuple) != Interest::None || backward(tuple) != Interest::None
+pub fn matches_either_direction(tuple: &Tuple) -> bool {
+    match_request(tuple) != Tracking::Ignore || match_reply(tuple) != Tracking::Ignore
 }
