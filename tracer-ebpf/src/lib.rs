@@ -1,4 +1,5 @@
-//! What the kernel programs and the daemon share: records, settings and the packet parser.
+//! The types and code that the kernel programs and the daemon share: ring records, settings and the
+//! packet parser.
 //!
 //! Internal to viptrace. Nothing here is a stable API.
 #![no_std]

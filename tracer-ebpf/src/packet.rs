@@ -1,21 +1,25 @@
-//! A packet's headers, reduced to what a trace needs.
+//! The header fields of a packet that a trace needs.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// An IPv6 address, or an IPv4 address mapped into one.
 pub type Address = [u8; 16];
 
+/// The IP protocol number of TCP.
 pub const TCP: u8 = 6;
+/// The IP protocol number of UDP.
 pub const UDP: u8 = 17;
+/// The port that marks a UDP flow as DNS.
 pub const DNS_PORT: u16 = 53;
 
+/// Returns the IPv4-mapped IPv6 address `::ffff:a.b.c.d`.
 #[inline(always)]
 pub const fn mapped(v4: [u8; 4]) -> Address {
-    // Built from words: as bytes it costs a stack slot for each byte.
+    // It is built from words, because a byte array would take a stack slot for each byte.
     zerocopy::transmute!([0, (0xffff << 32 | u32::from_be_bytes(v4) as u64).to_be()])
 }
 
-/// Addresses and ports. Ports are in host order.
+/// A packet's 5-tuple. Ports are in host byte order.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Tuple {
@@ -26,7 +30,7 @@ pub struct Tuple {
     pub protocol: u32,
 }
 
-/// Values of [`Packet::kind`].
+/// The kinds of packet, as values of [`Packet::kind`].
 pub mod kind {
     pub const SYN: u8 = 1;
     pub const SYN_ACK: u8 = 2;
@@ -39,7 +43,7 @@ pub mod kind {
     pub const ICMP_ERROR: u8 = 7;
 }
 
-/// Values of [`Packet::tunnel`]. Zero is none.
+/// The kinds of tunnel, as values of [`Packet::tunnel`]. Zero means no tunnel.
 pub mod tunnel {
     pub const VXLAN: u8 = 1;
     pub const GENEVE: u8 = 2;
@@ -51,25 +55,27 @@ pub mod tunnel {
 #[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Packet {
     pub tuple: Tuple,
-    /// See [`crate::key`].
+    /// The number that identifies this packet across NAT. See [`crate::key`].
     pub key: u64,
     /// A datagram's first payload bytes, or an ICMP error's header.
     pub head: [u8; 8],
+    /// The source address of an ICMP error.
     pub icmp_sender: Address,
     pub outer_src: Address,
     pub outer_dst: Address,
-    /// From the start of the innermost IP header to the end of its payload.
+    /// The length from the start of the innermost IP header to the end of its payload.
     pub len: u16,
+    /// The UDP destination port of a VXLAN or Geneve tunnel.
     pub outer_port: u16,
     pub kind: u8,
     pub tunnel: u8,
     pub ttl: u8,
-    /// Where its last header ends, in pairs of bytes from the start of the buffer parsed.
+    /// The offset at which the last header ends in the parsed buffer, in units of two bytes.
     pub headers_end: u8,
 }
 
 impl Packet {
-    /// Whether a flow can begin with it.
+    /// Returns whether this is a SYN or a datagram, the packets that a flow can start with.
     #[inline(always)]
     pub fn can_start_flow(&self) -> bool {
         matches!(self.kind, kind::SYN | kind::DATAGRAM)
@@ -80,6 +86,7 @@ impl Packet {
         self.headers_end = (offset / 2).min(u8::MAX.into()) as u8;
     }
 
+    /// Returns the length of all parsed headers, in bytes.
     #[inline(always)]
     pub fn headers_len(&self) -> u32 {
         u32::from(self.headers_end) * 2

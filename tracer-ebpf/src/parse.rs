@@ -38,7 +38,7 @@ const DESTINATION_OPTIONS: u8 = 60;
 const MAX_VLAN_TAGS: usize = 2;
 const MAX_EXTENSION_HEADERS: usize = 6;
 
-/// Types for which any bytes are a valid value.
+/// A marker for types that can be read from packet bytes, because any bytes are a valid value.
 ///
 /// # Safety
 ///
@@ -54,19 +54,22 @@ macro_rules! any_bit_pattern {
 any_bit_pattern!(u8, u16, u32, u64, [u8; 4], [u8; 12], [[u64; 2]; 2], VlanHdr, Ipv4Hdr, Ipv6Hdr);
 any_bit_pattern!(TcpHdr, UdpHdr, Icmpv4Hdr, VxlanHdr, GeneveHdr);
 
-/// Where a packet's bytes come from: an skb, an XDP frame or a slice.
+/// A source of packet bytes: an skb, an XDP frame or a slice.
 pub trait Bytes {
-    /// The verifier needs bounds on an offset that is read directly. So such a reader takes only
-    /// packets without VLAN tags, IPv6 extension headers or ICMP, and gives `None` for the rest.
+    /// Whether this reader uses direct packet access, and not a helper.
+    ///
+    /// The verifier needs bounds on an offset that is read directly. So with such a reader the
+    /// parser returns `None` for VLAN tags, IPv6 extension headers and ICMP.
     const DIRECT: bool = false;
 
+    /// Reads a `T` at `offset`, or returns `None` if that is past the readable bytes.
     fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T>;
 }
 
-/// Gives `value` back, as a number of which the verifier knows nothing.
+/// Returns `value` unchanged, in a way that hides its range from the verifier.
 ///
-/// The verifier would follow each mix of tags, options and headers to the program's end, since each
-/// gives an offset with other bounds. Without bounds, those paths meet again.
+/// Each mix of tags, options and headers gives an offset with a different range, and the verifier
+/// would follow each to the program's end. With the ranges hidden, it can prune those paths.
 #[inline(always)]
 fn hide_bounds<B: Bytes + ?Sized>(value: usize) -> usize {
     // The verifier does not know what writable memory holds. Nothing writes this.
@@ -95,7 +98,8 @@ pub struct TunnelPorts {
 }
 
 impl TunnelPorts {
-    /// IANA's VXLAN port, Linux's, and Geneve's. The third VXLAN slot is for a node's own choice.
+    /// The default ports: IANA's and Linux's for VXLAN, and Geneve's. The daemon replaces the third
+    /// VXLAN port if a device on the node uses another.
     pub const USUAL: Self = Self { vxlan: [4789, 8472, 4789], geneve: 6081 };
 
     #[inline(always)]
@@ -105,7 +109,7 @@ impl TunnelPorts {
     }
 }
 
-/// The offset of the IP header in the Ethernet frame at `offset`.
+/// Returns the offset of the IP header in the Ethernet frame at `offset`.
 #[inline(always)]
 pub fn skip_ethernet<B: Bytes + ?Sized>(bytes: &B, offset: usize) -> Option<usize> {
     let mut ether_type = u16::from_be(bytes.load(offset + offset_of!(EthHdr, ether_type))?);
@@ -122,7 +126,7 @@ pub fn skip_ethernet<B: Bytes + ?Sized>(bytes: &B, offset: usize) -> Option<usiz
 
 /// Parses the IP packet at `offset` into a zeroed `packet`, looking inside one tunnel.
 ///
-/// Gives `None` for anything but TCP, UDP and ICMP errors about them, and for fragments after the
+/// Returns `None` for anything but TCP, UDP and ICMP errors about them, and for fragments after the
 /// first, which have no ports.
 #[inline(always)]
 pub fn parse<B: Bytes + ?Sized>(
@@ -147,7 +151,8 @@ pub fn parse<B: Bytes + ?Sized>(
     Some(())
 }
 
-/// Reads an IP header and gives its payload's offset. Leaves the id or flow label in `packet.key`.
+/// Reads an IP header and returns its payload's offset. The IPv4 id or IPv6 flow label is left in
+/// `packet.key`.
 #[inline(always)]
 fn network<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> Option<usize> {
     if B::DIRECT {
@@ -225,8 +230,8 @@ fn ipv6<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> Opt
     Some(offset)
 }
 
-/// The offset of the inner IP header, if the payload at `offset` is a tunnel's. The outer `None` is
-/// for a direct reader that cannot tell.
+/// Returns the offset of the inner IP header if the payload at `offset` is a tunnel, and
+/// `Some(None)` if it is not. `None` means that this reader could not read enough to tell.
 #[inline(always)]
 fn enter_tunnel<B: Bytes + ?Sized>(
     bytes: &B,
@@ -299,7 +304,7 @@ fn datagram<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) ->
     let header: UdpHdr = bytes.load(offset)?;
     packet.tuple.src_port = header.src_port();
     packet.tuple.dst_port = header.dst_port();
-    // Go by the stated length: a short frame may be padded at one hop and not at the next.
+    // Use the length in the UDP header: a short frame may be padded at one hop and not at the next.
     let payload = offset + UdpHdr::LEN;
     let head = match usize::from(header.len()).saturating_sub(UdpHdr::LEN) {
         8.. => bytes.load::<u64>(payload),

@@ -1,4 +1,5 @@
-//! The first look at a packet. Most are TCP segments in mid-connection, which need no second.
+//! A quick check that runs before the parser. Most packets are TCP data or ACKs, which are never
+//! reported, so they need not be parsed.
 
 use network_types::{
     eth::EthHdr,
@@ -13,13 +14,17 @@ use crate::{
     },
 };
 
-/// Whether [`crate::parse`] would find a plain segment here, or nothing. False when in doubt.
+/// Returns whether the packet is a TCP segment without SYN, FIN or RST, bare or in one tunnel.
+///
+/// If it returns true, [`crate::parse`] would find such a segment or nothing. It returns false for
+/// any packet that it cannot read quickly.
 #[inline(always)]
 pub fn is_data_or_ack<B: Bytes + ?Sized>(bytes: &B, ethernet: bool, ports: &TunnelPorts) -> bool {
     let ip = if ethernet { after_ethernet(bytes, 0) } else { Some(0) };
     ip.and_then(|ip| check_ip(bytes, ip, ports)) == Some(true)
 }
 
+/// Does the check of [`is_data_or_ack`] on the IP packet at offset `ip`.
 #[inline(always)]
 fn check_ip<B: Bytes + ?Sized>(bytes: &B, ip: usize, ports: &TunnelPorts) -> Option<bool> {
     let inner = match after_ip(bytes, ip)? {
@@ -38,7 +43,10 @@ fn after_ethernet<B: Bytes + ?Sized>(bytes: &B, offset: usize) -> Option<usize> 
     matches!(ether_type, ETHER_IPV4 | ETHER_IPV6).then_some(offset + EthHdr::LEN)
 }
 
-/// The payload's protocol and offset. A later fragment may pass for a segment: both are left alone.
+/// Returns the protocol and offset of an IP packet's payload.
+///
+/// A fragment after the first may be mistaken for a TCP segment. That is harmless, since neither is
+/// reported.
 #[inline(always)]
 fn after_ip<B: Bytes + ?Sized>(bytes: &B, offset: usize) -> Option<(u8, usize)> {
     const IPV4_WITHOUT_OPTIONS: u8 = 0x45;

@@ -4,30 +4,32 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::packet::{Address, Packet, Tuple};
 
-/// Values of [`Header::hook`]. The hook decides the record's type.
+/// The hooks that write records, as values of [`Header::hook`]. The hook decides the record's type.
 pub mod hook {
-    /// [`super::Sighting`]
+    /// A packet at tc ingress, in a [`super::Sighting`].
     pub const TC_INGRESS: u32 = 1;
-    /// [`super::Sighting`]
+    /// A packet at tc egress, in a [`super::Sighting`].
     pub const TC_EGRESS: u32 = 2;
-    /// [`super::Sighting`]
+    /// A packet at XDP, in a [`super::Sighting`].
     pub const XDP: u32 = 3;
-    /// [`super::Drop`]
+    /// A packet at `kfree_skb`, in a [`super::Drop`].
     pub const DROP: u32 = 4;
-    /// [`super::Call`]
+    /// A `connect()`, in a [`super::Call`].
     pub const CONNECT: u32 = 5;
-    /// [`super::Call`]
+    /// A `sendmsg()` with an address, in a [`super::Call`].
     pub const SENDMSG: u32 = 6;
-    /// [`super::Socket`]
+    /// A TCP socket that is about to send its SYN, in a [`super::Socket`].
     pub const OPENED: u32 = 7;
-    /// [`super::Socket`]
+    /// A TCP client whose handshake has completed, in a [`super::Socket`].
     pub const ESTABLISHED: u32 = 8;
-    /// [`super::Socket`]
+    /// A TCP retransmission, in a [`super::Socket`].
     pub const RETRANSMIT: u32 = 9;
 }
 
+/// The number of kernel stack frames that are kept for a drop.
 pub const STACK_DEPTH: usize = 16;
 
+/// The fields that every record starts with.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Header {
@@ -35,7 +37,8 @@ pub struct Header {
     pub time: u64,
     /// The socket's cookie, or zero.
     pub socket: u64,
-    /// The network namespace's identity. Zero at tc and XDP, which see only the node's.
+    /// The network namespace's cookie or inode number. It is zero at tc and XDP, which run only in
+    /// the node's namespace.
     pub netns: u64,
     pub hook: u32,
     pub ifindex: u32,
@@ -47,16 +50,17 @@ pub struct Header {
 pub struct Sighting {
     pub header: Header,
     pub packet: Packet,
+    /// The skb's mark.
     pub mark: u32,
-    /// The interface it came in by. Zero if it was made on this node.
+    /// The index of the interface that received the packet, or zero if the node itself sent it.
     pub arrived_by: u32,
     /// Destination MAC, then source MAC. Zero without an Ethernet header.
     pub macs: [u8; 12],
-    /// One if the flow is DNS, so that the payload's head is worth decoding.
+    /// One if the flow is DNS, so that the daemon decodes the start of the payload.
     pub dns: u32,
 }
 
-/// A packet that the kernel threw away.
+/// A packet that the kernel dropped.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Drop {
@@ -65,12 +69,12 @@ pub struct Drop {
     pub location: u64,
     /// A value of this kernel's `skb_drop_reason`.
     pub reason: u32,
-    /// For a GSO packet, the payload size of the segments that it stands for.
+    /// The payload size of each segment of a GSO packet, or zero.
     pub gso_size: u32,
     pub stack: [u64; STACK_DEPTH],
 }
 
-/// A `connect()` or `sendmsg()`, as the program made it.
+/// A `connect()` or `sendmsg()` call, with the address that the application gave.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Call {
@@ -82,7 +86,7 @@ pub struct Call {
     pub protocol: u16,
 }
 
-/// A step in a TCP socket's life. The tuple's source is the socket's own end.
+/// An event of a TCP socket. The tuple's source is the socket's local address.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Socket {
@@ -96,8 +100,9 @@ pub struct Socket {
     pub payload: u32,
 }
 
-/// Room for a packet's headers, and for those with some payload.
+/// The bytes reserved in a record for a packet's headers.
 pub const HEADER_ROOM: usize = 256;
+/// The bytes reserved in a record for a packet's headers and payload, with `--snaplen`.
 pub const PAYLOAD_ROOM: usize = 2048;
 
 /// A [`Sighting`] or a [`Drop`] followed by the start of its packet, while a run is recorded.
@@ -108,6 +113,7 @@ pub struct WithBytes<T, const ROOM: usize> {
     pub bytes: [u8; ROOM],
 }
 
+/// The number of bytes captured from a packet, and the packet's full length.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Lengths {

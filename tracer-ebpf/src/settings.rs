@@ -1,10 +1,11 @@
-//! What the daemon tells the kernel programs: settings fixed at load, and the maps' layouts.
+//! The interface between the daemon and the kernel programs: load-time settings, and the maps'
+//! layouts.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{packet::Address, parse::TunnelPorts};
 
-/// Tuples that can be kept at once, beyond those that find their own slot free.
+/// The size of the LRU map for tuples whose array slot is in use by another tuple.
 pub const TUPLE_SPILL_CAPACITY: u32 = 100_000;
 /// The number of packet keys that the key table's backup can be relied on to hold.
 pub const KEY_BACKUP_CAPACITY: u32 = 400_000;
@@ -64,7 +65,8 @@ offsets! {
     tcp_delivered = "tcp_sock"."delivered",
 }
 
-/// Read-only to the programs, so the verifier removes the code that a setting turns off.
+/// The settings that the daemon fixes when it loads the programs. They are read-only, so the
+/// verifier removes the code that a setting turns off.
 #[repr(C)]
 #[derive(Clone, Copy, IntoBytes, Immutable)]
 pub struct Settings {
@@ -78,13 +80,14 @@ pub struct Settings {
     pub netns_cookies: u32,
     /// One to copy packets' headers into their records.
     pub capture: u32,
-    /// Bytes of payload to copy as well.
+    /// The number of payload bytes to copy as well.
     pub snaplen: u32,
-    /// An epoch, about a quarter of a second, is two to this power of the kernel's ticks.
+    /// The base-2 logarithm of the jiffies in an epoch, which is about a quarter of a second.
     pub epoch_bits: u32,
-    /// Drops of one client's packets to one port that are reported at once, before they are a flood.
+    /// The number of drops from one client to one address and port that are reported in a burst.
+    /// Further requests are suppressed as a flood.
     pub flood_burst: u32,
-    /// One to report a FIN at each of its hops, and zero only as it comes in or is sent.
+    /// One to report a FIN at every hop. Zero skips the egress hops of a forwarded FIN.
     pub every_fin: u32,
     /// One to send debug output.
     pub logs: u32,
@@ -100,19 +103,21 @@ pub struct Target {
 }
 
 impl Target {
+    /// The bits of a trie prefix that the port takes up, before the address.
     pub const PORT_BITS: u32 = 16;
 
+    /// Returns the trie key for an address and a port in host byte order.
     #[inline(always)]
     pub const fn new(address: Address, port: u16) -> Self {
         Self { port: port.to_be_bytes(), address, padding: [0; 2] }
     }
 }
 
-/// Bits in the values of `SOURCES` and `NAMESPACES`.
+/// Flags that say which traffic of a source is followed, as values of `SOURCES` and `NAMESPACES`.
 pub mod source {
-    /// Its flows to targets are followed.
+    /// The source's flows to addresses in `TARGETS` are followed.
     pub const CLIENT: u8 = 1;
-    /// Its DNS queries are followed, wherever they go.
+    /// The source's DNS queries are followed, to any address.
     pub const RESOLVER: u8 = 2;
 }
 
@@ -120,16 +125,17 @@ pub mod source {
 pub mod counter {
     /// Records that the ring had no room for.
     pub const RING_FULL: u32 = 0;
-    /// Tuples that spilled.
+    /// Tuples that spilled into the flow table's LRU map.
     pub const TUPLE_SPILLS: u32 = 1;
-    /// Requests that were not followed, as part of a flood of drops.
+    /// Requests that were suppressed during a flood of drops.
     pub const UNFOLLOWED: u32 = 2;
     /// Packet keys that were written to the key table's backup.
     pub const KEY_BACKUPS: u32 = 3;
     /// Sockets that spilled into the socket table's LRU map.
     pub const SOCKET_SPILLS: u32 = 4;
+    /// The number of counters.
     pub const COUNT: u32 = 5;
 }
 
-/// Drop reasons below this number can be marked as harmless, and are then only counted.
+/// The size of the `HARMLESS` map. Only drop reasons below this number can be marked as harmless.
 pub const MARKED_REASONS: u32 = 256;

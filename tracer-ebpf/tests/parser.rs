@@ -180,7 +180,7 @@ fn directly(bytes: &[u8]) -> Option<Packet> {
     parse(&bytes, skip_ethernet(&bytes, 0)?, &TunnelPorts::USUAL, &mut packet).map(|()| packet)
 }
 
-/// A plain segment, a SYN and a datagram; each bare, in VXLAN and in Geneve.
+/// A data segment, a SYN and a datagram; each bare, in VXLAN and in Geneve.
 fn usual_frames() -> Vec<Vec<u8>> {
     let segment = built!(ethernet().ipv6([1; 16], [2; 16], 64).tcp(1, 2, 7, 9).ack(1), &[]);
     let datagram = built!(ethernet().ipv4(POD, VIP, 64).udp(5000, 53), b"12345678");

@@ -1,8 +1,8 @@
-//! cgroup `connect` and `sendmsg`: the address that a program asked for, and which program.
+//! cgroup `connect` and `sendmsg`: the address that an application asked for, and its process.
 //!
 //! A socket load balancer rewrites that address in a program on the top cgroup, and descendants'
-//! programs run first. So each hook comes twice: `sub` for the children, `top` for the cgroup
-//! itself. The first to see a call reports it.
+//! programs run before it. So each hook has two programs: `sub` for the child cgroups, and `top`
+//! for the cgroup itself. The first one to see a call reports it.
 
 use aya_ebpf::{
     EbpfContext,
@@ -26,6 +26,7 @@ use crate::{
 
 const ALLOW: i32 = 1;
 
+/// The cgroup that a program is attached to: the top one, or one of its children.
 #[derive(PartialEq)]
 enum CgroupLevel {
     Top,
@@ -81,7 +82,7 @@ fn observe(ctx: &SockAddrContext, hook: u32, words: [u32; 4], level: CgroupLevel
     let tracking = filter::match_client(bits, &dst, port, protocol);
     let info = FlowInfo { buckets: DropBuckets::new(netns, &dst, port), dns: tracking.dns() };
     if tracking == Tracking::Ignore || !info.buckets.admits(cookie) {
-        // The socket has turned to something else. Its next packets are not this run's.
+        // This call is not followed, so neither are the socket's next packets.
         if was_followed {
             SOCKETS.remove(cookie);
         }

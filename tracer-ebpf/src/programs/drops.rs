@@ -50,8 +50,8 @@ impl Linear {
     }
 }
 
-// A program and the functions that it is within share 512 bytes of stack. So the steps below are
-// functions of their own, which take turns at it.
+// All the frames of a call chain share 512 bytes of stack. So the steps below are separate
+// functions, whose frames are never on the stack together.
 
 #[inline(never)]
 fn read_packet(skb: KernelPtr, packet: &mut Packet) -> bool {
@@ -61,7 +61,7 @@ fn read_packet(skb: KernelPtr, packet: &mut Packet) -> bool {
         && packet.headers_len() as usize <= bytes.len
 }
 
-/// Sets every field but the header and the packet.
+/// Fills in a drop record's skb fields, reason, location and stack.
 #[inline(never)]
 fn fill_drop_details(ctx: &RawTracePointContext, record: &mut Drop) {
     let skb = KernelPtr(ctx.arg(0));
@@ -111,7 +111,8 @@ fn observe(ctx: &RawTracePointContext) -> Option<()> {
     let skb = KernelPtr(ctx.arg(0));
     let device: KernelPtr = member!(skb, skb_dev);
     let socket = || -> KernelPtr { member!(skb, skb_sk) };
-    // The device may be null or scratch data. Then the socket decides. A read of null is slow.
+    // The device may be null or scratch data. Then the socket gives the namespace.
+    // Null is tested first, because a read that faults is slow.
     let (netns, device) = match if device.0 == 0 { 0 } else { netns_of_device(device) } {
         0 => (netns_of_socket(socket()), KernelPtr(0)),
         netns => (netns, device),

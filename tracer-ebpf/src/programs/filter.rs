@@ -1,4 +1,4 @@
-//! The user's filter, which holds only where a flow begins.
+//! The user's filter, as the daemon wrote it into the maps. It can match a flow only before NAT.
 
 use aya_ebpf::maps::lpm_trie::Key;
 use tracer_ebpf::{
@@ -8,7 +8,7 @@ use tracer_ebpf::{
 
 use crate::maps::{SOURCES, TARGETS, setting};
 
-/// Whether to report a packet.
+/// The decision on a packet or a socket: whether it is reported, and whether as DNS.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tracking {
     Ignore,
@@ -17,18 +17,20 @@ pub enum Tracking {
 }
 
 impl Tracking {
+    /// Returns the decision for a followed flow with this `dns` flag.
     #[inline(always)]
     pub fn from_dns_flag(dns: u32) -> Self {
         if dns == 0 { Self::Follow } else { Self::FollowDns }
     }
 
+    /// Returns the `dns` flag of records and table entries: one for DNS, and otherwise zero.
     #[inline(always)]
     pub fn dns(self) -> u32 {
         (self == Self::FollowDns).into()
     }
 }
 
-/// Whether a client with these [`source`] bits is followed to this destination.
+/// Matches the filter against a destination, for a client with these [`source`] flags.
 #[inline(never)]
 pub fn match_client(bits: u8, dst: &Address, port: u16, protocol: u32) -> Tracking {
     let only = setting!(protocol);
@@ -53,17 +55,20 @@ fn source_bits(address: &Address) -> u8 {
     SOURCES.get(Key::new(u128::BITS, *address)).copied().unwrap_or(0)
 }
 
+/// Matches the filter against a tuple whose source is the client.
 #[inline(never)]
 pub fn match_request(tuple: &Tuple) -> Tracking {
     match_client(source_bits(&tuple.src), &tuple.dst, tuple.dst_port, tuple.protocol)
 }
 
+/// Matches the filter against a tuple whose destination is the client.
 #[inline(never)]
 fn match_reply(tuple: &Tuple) -> Tracking {
     match_client(source_bits(&tuple.dst), &tuple.src, tuple.src_port, tuple.protocol)
 }
 
-/// Whether a connection that began before the run, or was forgotten since, is of interest.
+/// Returns whether the filter matches a tuple with either end as the client. It is for connections
+/// whose SYN was not seen, or whose entry is gone.
 #[inline(always)]
 pub fn matches_either_direction(tuple: &Tuple) -> bool {
     match_request(tuple) != Tracking::Ignore || match_reply(tuple) != Tracking::Ignore

@@ -1,8 +1,8 @@
-//! Keeps a flood of drops from crowding out everything else.
+//! A rate limit that keeps a flood of drops from filling the event ring.
 //!
-//! Each drop that is reported fills two leaky buckets: one for its flow's client, address and port,
-//! and a larger one for that client and address. While either is full, further such requests are not
-//! followed. Their drops are still counted, and other clients and addresses are not touched.
+//! Each reported drop is added to two leaky buckets: one for its flow's client, address and port,
+//! and a larger one for that client and address. While either is full, new requests that map to it
+//! are suppressed. Their drops are still counted, and other clients and addresses are not affected.
 
 use aya_ebpf::{macros::map, maps::Array};
 use tracer_ebpf::{packet::Address, settings::counter};
@@ -13,11 +13,12 @@ use crate::{
 };
 
 const BUCKET_BITS: u32 = 12;
-/// Drops that leak out of the smaller bucket in an epoch.
+/// The number of drops that leak out of a per-port bucket in an epoch.
 const LEAK_PER_EPOCH: u32 = 4;
-/// How many times larger the second bucket is.
+/// The size and leak rate of a per-address bucket, as a multiple of a per-port bucket's.
 const ADDRESS_SCALE: u32 = 16;
 
+/// A leaky bucket. `owner` is the hash that last used it, and `level` was its level at `updated`.
 #[repr(C)]
 struct Bucket {
     owner: u32,
@@ -28,11 +29,12 @@ struct Bucket {
 #[map]
 static BUCKETS: Array<Bucket> = Array::with_max_entries(1 << BUCKET_BITS, 0);
 
-/// A flow's two buckets.
+/// The hashes that select a flow's two leaky buckets: per port, then per address.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DropBuckets([u32; 2]);
 
+/// Hashes an address into 64 bits.
 #[inline(always)]
 pub fn hash_address(address: &Address) -> u64 {
     let [high, low]: [u64; 2] = zerocopy::transmute!(*address);
@@ -40,9 +42,11 @@ pub fn hash_address(address: &Address) -> u64 {
 }
 
 impl DropBuckets {
+    /// The placeholder for a flow that is not followed.
     pub const NONE: Self = Self([0; 2]);
 
-    /// `client` is a namespace, or the digest of an address.
+    /// Returns the buckets for a client and a destination. `client` is a network namespace's id, or
+    /// the hash of a source address.
     #[inline(always)]
     pub fn new(client: u64, dst: &Address, port: u16) -> Self {
         let per_address = mix(mix(hash_address(dst)) ^ client);
@@ -50,13 +54,17 @@ impl DropBuckets {
         Self([(per_port >> 32) as u32, (per_address >> 32) as u32])
     }
 
+    /// Adds one reported drop to both buckets.
     #[inline(never)]
     pub fn add_drop(&self) {
         fill(self.0[0], 1);
         fill(self.0[1], ADDRESS_SCALE);
     }
 
-    /// Whether to follow another request. A probe always is: unseen, it would look like a failure.
+    /// Returns whether another request may be followed, and counts it if not.
+    ///
+    /// The daemon's own probes are always followed, since one that is not seen looks like a
+    /// failure.
     #[inline(always)]
     pub fn admits(self, socket: u64) -> bool {
         let admitted = !(is_full(self.0[0], 1) || is_full(self.0[1], ADDRESS_SCALE))
@@ -73,7 +81,7 @@ fn bucket(owner: u32) -> Option<&'static mut Bucket> {
     in_place(BUCKETS.get_ptr_mut(owner >> (u32::BITS - BUCKET_BITS)))
 }
 
-/// Below zero once it has run dry.
+/// Returns a bucket's current level, which is negative if it has been empty for a while.
 #[inline(always)]
 fn level(bucket: &Bucket, size: u32) -> i64 {
     i64::from(bucket.level)

@@ -1,8 +1,8 @@
-//! Decides which packets are reported.
+//! The decision of which packets are reported.
 //!
-//! The user's filter holds only where a flow begins: NAT soon rewrites what it matched. So a packet
-//! that matches leaves its key behind, and each later sighting of that key leaves its tuple, which
-//! is what replies are matched by.
+//! The user's filter can match only a flow's first tuple, because NAT then rewrites it. So the key
+//! of a matching packet is stored. Each later hook that sees the key stores the packet's tuple
+//! there, and replies are matched by those tuples.
 
 use tracer_ebpf::{
     key,
@@ -21,9 +21,11 @@ use crate::{
     table::Slot,
 };
 
+/// The number of drops reported in an epoch for one direction of a tuple, unless the packet is
+/// sampled.
 const DROPS_PER_EPOCH: u16 = 4;
 
-/// Whether this is a datagram that need not be looked at further, as nearly all are.
+/// Returns whether a datagram is known not to be reported. It is the fast path for nearly all UDP.
 #[inline(always)]
 pub fn can_skip_datagram(packet: &Packet, point: HookPoint) -> bool {
     let (id, direction) = tuple_id(&packet.tuple);
@@ -49,12 +51,14 @@ fn store_key(key: u64, first_hook: HookPoint, info: &FlowInfo, suppressed_in: Ep
     }
 }
 
+/// Follows the packet with this key at its later hooks.
 #[inline(always)]
 fn follow_key(key: u64, point: HookPoint, info: &FlowInfo) {
     store_key(key, point, info, 0);
 }
 
-/// Whether to report a request at this hook and the rest, or to leave it out as part of a flood.
+/// Returns whether a request is reported, or is suppressed as part of a flood. The decision is
+/// stored under its key, so that its later hooks make the same one.
 #[inline(never)]
 fn admit(key: u64, point: HookPoint, info: &FlowInfo, socket: u64) -> bool {
     let mut first_hook = point;
@@ -75,6 +79,7 @@ fn admit(key: u64, point: HookPoint, info: &FlowInfo, socket: u64) -> bool {
     admitted
 }
 
+/// Follows a tuple in both directions, with this packet as its first sample.
 #[inline(never)]
 fn follow_tuple(tuple: &Tuple, info: &FlowInfo, key: u64, point: HookPoint, len: u16) {
     let (id, direction) = tuple_id(tuple);
@@ -86,7 +91,7 @@ fn follow_tuple(tuple: &Tuple, info: &FlowInfo, key: u64, point: HookPoint, len:
     }
 }
 
-/// Follows a socket's tuple in both directions, and the segment with this key to its hops.
+/// Follows a socket's tuple in both directions, and the segment with this key at each hook.
 #[inline(always)]
 pub fn follow_socket(tuple: &Tuple, key: u64, info: &FlowInfo) {
     follow_tuple(tuple, info, key, HookPoint::SOCKET, 0);
@@ -101,7 +106,8 @@ fn flow_info(tuple: &Tuple, dns: u32) -> FlowInfo {
     }
 }
 
-/// Follows an open connection, if it is of interest.
+/// Follows an established connection if its tuple is known or matches the filter, and returns
+/// whether it does.
 #[inline(never)]
 pub fn follow_established(tuple: &Tuple, key: u64) -> bool {
     let is_followed =
@@ -112,7 +118,8 @@ pub fn follow_established(tuple: &Tuple, key: u64) -> bool {
     is_followed
 }
 
-/// Fills in `info` if this packet, its socket or the filter says that its flow is followed.
+/// Returns whether a packet's key, its socket or the filter says that its flow is followed. If so,
+/// it fills in `info`.
 #[inline(never)]
 fn find_flow_info(packet: &Packet, socket: u64, info: &mut FlowInfo) -> bool {
     if let Some(entry) = KEYS.get(packet.key) {
@@ -144,7 +151,7 @@ fn find_flow_info(packet: &Packet, socket: u64, info: &mut FlowInfo) -> bool {
     true
 }
 
-/// Decides on a packet whose tuple is not followed yet.
+/// Starts to follow the tuple of a packet, if the packet is to be reported.
 #[inline(always)]
 fn follow_new_tuple(packet: &Packet, point: HookPoint, socket: u64) -> Option<FlowInfo> {
     let mut info = FlowInfo::NONE;
@@ -160,6 +167,8 @@ fn follow_new_tuple(packet: &Packet, point: HookPoint, socket: u64) -> Option<Fl
     })
 }
 
+/// Records that a UDP tuple is not followed, so that its next datagrams in this epoch skip the
+/// filter.
 #[inline(never)]
 fn cache_filter_miss(tuple: &Tuple) {
     let (id, direction) = tuple_id(tuple);
@@ -173,16 +182,18 @@ fn cache_filter_miss(tuple: &Tuple) {
     }
 }
 
+/// Returns whether the packet with this key was suppressed in this epoch, as part of a flood.
 #[inline(always)]
 fn was_suppressed(key: u64) -> bool {
     KEYS.get(key).is_some_and(|entry| entry.value.suppressed_in == epoch())
 }
 
-/// Decides on a packet at a tc or XDP hook, unless it is a plain segment.
+/// Returns whether to report a packet at a tc or XDP hook, and updates its flow's state. It is not
+/// called for TCP data or ACKs.
 #[inline(never)]
 pub fn on_packet(packet: &Packet, point: HookPoint, socket: u64) -> Tracking {
     let (id, direction) = tuple_id(&packet.tuple);
-    // A SYN with another key begins anew, even on an old connection's ports.
+    // A SYN with a different key is a new connection, even if it reuses an old one's ports.
     let is_current = |slot: &&mut Slot<FlowState>| {
         packet.kind != kind::SYN
             || slot.value.directions[direction & 1].sampled == short_key(packet.key)
@@ -190,11 +201,11 @@ pub fn on_packet(packet: &Packet, point: HookPoint, socket: u64) -> Tracking {
     let Some(slot) = followed_flow(id).filter(is_current) else {
         return match follow_new_tuple(packet, point, socket) {
             Some(info) => Tracking::from_dns_flag(info.dns),
-            // A tuple that has long been silent may have lost its slot.
             None if !matches!(packet.kind, kind::RST | kind::FIN | kind::ICMP_ERROR) => {
                 Tracking::Ignore
             }
             None if was_suppressed(key::syn_of_reply(packet.key)) => Tracking::Ignore,
+            // The entry of an idle connection may have been overwritten, so ask the filter.
             None if filter::matches_either_direction(&packet.tuple) => Tracking::Follow,
             None => Tracking::Ignore,
         };
@@ -223,7 +234,7 @@ pub fn on_packet(packet: &Packet, point: HookPoint, socket: u64) -> Tracking {
     Tracking::from_dns_flag(info.dns)
 }
 
-/// Decides on a dropped packet.
+/// Returns whether to report a dropped packet, and updates its flow's state.
 #[inline(never)]
 pub fn on_drop(packet: &Packet, socket: u64) -> Tracking {
     if was_suppressed(packet.key) {

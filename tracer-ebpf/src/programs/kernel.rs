@@ -1,4 +1,4 @@
-//! Reads kernel structs, by the offsets that the daemon found in the running kernel's BTF.
+//! Access to kernel structs, by the offsets that the daemon found in the running kernel's BTF.
 
 use core::mem::MaybeUninit;
 
@@ -10,12 +10,13 @@ use crate::maps::setting;
 
 const AF_INET: u16 = 2;
 
-/// The address of a kernel struct. It may be null or stale: a bad read gives zeros.
+/// The address of a kernel struct. It may be null or stale, and a read that fails returns zeros.
 #[derive(Clone, Copy, FromBytes)]
 #[repr(transparent)]
 pub struct KernelPtr(pub u64);
 
 impl KernelPtr {
+    /// Reads a `T` at `offset` bytes into the struct.
     #[inline(always)]
     pub fn read<T: FromBytes>(self, offset: u32) -> T {
         let mut value = MaybeUninit::<T>::uninit();
@@ -37,6 +38,7 @@ macro_rules! member {
 }
 pub(crate) use member;
 
+/// Returns the id of a `struct net`: its cookie, or its inode number on kernels without cookies.
 #[inline(always)]
 fn netns_id(net: KernelPtr) -> u64 {
     let word: u64 = member!(net, net_cookie);
@@ -44,24 +46,27 @@ fn netns_id(net: KernelPtr) -> u64 {
     if setting!(netns_cookies) != 0 { word } else { word & u64::from(u32::MAX) }
 }
 
+/// Returns the id of a `net_device`'s network namespace.
 #[inline(always)]
 pub fn netns_of_device(device: KernelPtr) -> u64 {
     netns_id(member!(device, dev_net))
 }
 
-/// The socket that a cgroup program's context points at.
+/// Returns the address of the socket in a cgroup program's context.
 #[inline(always)]
 pub fn socket_at<T>(pointer: *mut T) -> KernelPtr {
     // The verifier allows no arithmetic on that pointer, but a copy made by a helper is a number.
     KernelPtr((&raw const pointer) as u64).read(0)
 }
 
+/// Returns the id of a socket's network namespace.
 #[inline(always)]
 pub fn netns_of_socket(socket: KernelPtr) -> u64 {
     netns_id(member!(socket, sk_net))
 }
 
-/// A TCP socket's two ends, its own first. `v6` is asked for them only if it talks IPv6.
+/// Sets a tuple's addresses and protocol from a TCP socket's local and remote addresses. `v6` is
+/// called only if the connection is over IPv6.
 #[inline(always)]
 pub fn set_addresses(
     tuple: &mut Tuple,
@@ -69,7 +74,7 @@ pub fn set_addresses(
     v4: [u32; 2],
     v6: impl FnOnce() -> [[u32; 4]; 2],
 ) {
-    // An IPv6 socket that talks IPv4 has no IPv6 source until `connect()` returns.
+    // An IPv6 socket with an IPv4 peer has no IPv6 source until `connect()` returns.
     let [a, b, c] = dst_prefix;
     if family == AF_INET || (a | b == 0 && c == 0xffff_u32.to_be()) {
         (tuple.src, tuple.dst) = (mapped(v4[0].to_ne_bytes()), mapped(v4[1].to_ne_bytes()));
@@ -80,6 +85,7 @@ pub fn set_addresses(
     tuple.protocol = TCP.into();
 }
 
+/// Reads a TCP socket's tuple, with its local address as the source.
 #[inline(always)]
 pub fn tuple_of_socket(socket: KernelPtr, tuple: &mut Tuple) {
     let kind = (member!(socket, sk_family), member!(socket, sk_dst6));
@@ -89,7 +95,8 @@ pub fn tuple_of_socket(socket: KernelPtr, tuple: &mut Tuple) {
     tuple.dst_port = u16::from_be(member!(socket, sk_dst_port));
 }
 
-/// Reads a field of a program's context as it is laid out: the verifier refuses merged or split loads.
+/// Reads a field of a program's context in one load of its own size. The verifier rejects loads
+/// that the compiler has merged or split.
 macro_rules! field {
     ($context:expr, $($path:tt)+) => {
         // SAFETY: the context is valid while the program runs.

@@ -12,7 +12,7 @@ use tracer_ebpf::{
     settings::{MARKED_REASONS, Settings, Target, counter},
 };
 
-/// The daemon overwrites this before loading. Read it through [`setting!`].
+/// The settings, which the daemon overwrites before loading. Read them through [`setting!`].
 #[unsafe(no_mangle)]
 // SAFETY: every field is an integer.
 pub static SETTINGS: Settings = unsafe { core::mem::zeroed() };
@@ -26,27 +26,31 @@ macro_rules! setting {
 }
 pub(crate) use setting;
 
+/// The ring that carries records to the daemon.
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(16 << 20, 0);
 
+/// The counters that [`counter`] lists.
 #[map]
 static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(counter::COUNT, 0);
 
-/// Every drop in scope, by reason.
+/// The number of drops in the traced namespaces, by reason.
 #[map]
 pub static DROPS: PerCpuHashMap<u32, u64> = PerCpuHashMap::with_max_entries(512, 0);
 
-/// XDP programs' failures, by interface index.
+/// The number of XDP programs' failures, by interface index.
 #[map]
 pub static XDP_ERRORS: PerCpuHashMap<u32, u64> = PerCpuHashMap::with_max_entries(512, 0);
 
-/// The namespaces in scope: the node's and its pods'.
+/// The traced network namespaces, the node's and its pods', with their `source` flags.
 #[map]
 pub static NAMESPACES: HashMap<u64, u8> = HashMap::with_max_entries(8192, 0);
 
+/// The destination ports and prefixes that the filter matches.
 #[map]
 pub static TARGETS: LpmTrie<Target, u8> = LpmTrie::with_max_entries(1 << 20, BPF_F_NO_PREALLOC);
 
+/// The `source` flags of source prefixes.
 #[map]
 pub static SOURCES: LpmTrie<Address, u8> = LpmTrie::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
 
@@ -57,45 +61,49 @@ pub static SOURCES: LpmTrie<Address, u8> = LpmTrie::with_max_entries(1 << 16, BP
 #[map]
 pub static PROBES: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 << 13, 0);
 
-/// One for each harmless drop reason.
+/// A flag for each drop reason: one if such drops are harmless, and so are only counted.
 #[map]
 pub static HARMLESS: Array<u8> = Array::with_max_entries(MARKED_REASONS, 0);
 
-/// A count of about quarter seconds.
+/// A coarse time, in units of about a quarter of a second. It wraps around.
 pub type Epoch = u32;
 
-/// Unlike [`now`], it costs no call.
+/// Returns the current epoch. It is cheaper than [`now`], because the verifier inlines the helper.
 #[inline(always)]
 pub fn epoch() -> Epoch {
     // SAFETY: the helper takes no arguments.
     (unsafe { bpf_jiffies64() } >> setting!(epoch_bits)) as Epoch
 }
 
+/// Returns `CLOCK_MONOTONIC`, in nanoseconds.
 #[inline(always)]
 pub fn now() -> u64 {
     // SAFETY: the helper takes no arguments.
     unsafe { bpf_ktime_get_ns() }
 }
 
+/// Returns a record header with the current time.
 #[inline(always)]
 pub fn header(hook: u32, netns: u64, socket: u64, ifindex: u32) -> Header {
     Header { time: now(), socket, netns, hook, ifindex }
 }
 
-/// A copy of the value under `key`.
+/// Returns a copy of the value that a map lookup found.
 #[inline(always)]
 pub fn copied<V: Copy>(value: Option<*const V>) -> Option<V> {
     // SAFETY: map values stay allocated while a program runs.
     value.map(|value| unsafe { *value })
 }
 
-/// The value itself, to update in place. CPUs may race on it: no value here needs to be exact.
+/// Returns the value that a map lookup found, for updating in place. CPUs may race on it, which is
+/// accepted because no shared value needs to be exact.
 #[inline(always)]
 pub fn in_place<V>(value: Option<*mut V>) -> Option<&'static mut V> {
     // SAFETY: map values stay allocated while a program runs.
     value.map(|value| unsafe { &mut *value })
 }
 
+/// Adds one to a counter in `COUNTERS`.
 #[inline(always)]
 pub fn count(index: u32) {
     if let Some(value) = in_place(COUNTERS.get_ptr_mut(index)) {
@@ -103,6 +111,7 @@ pub fn count(index: u32) {
     }
 }
 
+/// Adds one to the count under `key`, which starts at zero.
 #[inline(always)]
 pub fn count_by_key(map: &PerCpuHashMap<u32, u64>, key: u32) {
     match in_place(map.get_ptr_mut(key)) {
@@ -111,7 +120,8 @@ pub fn count_by_key(map: &PerCpuHashMap<u32, u64>, key: u32) {
     }
 }
 
-/// Writes a record straight into the ring, since it may not fit the stack. `fill` sets every field.
+/// Writes a record straight into the ring, since it may not fit on the stack. `fill` must set every
+/// field.
 #[inline(always)]
 pub fn emit<T: 'static>(fill: impl FnOnce(&mut T)) {
     match EVENTS.reserve::<T>(0) {
@@ -124,16 +134,16 @@ pub fn emit<T: 'static>(fill: impl FnOnce(&mut T)) {
     }
 }
 
-/// How much of a packet there is, and how to copy its first bytes.
+/// A packet's lengths, and a function that copies its first bytes into a record.
 pub struct PacketBytes<F> {
     pub headers: u32,
     pub readable: u32,
     pub whole: u32,
-    /// Given where to and how many. Says whether it worked.
+    /// The function that copies a number of bytes to an address, and returns whether it succeeded.
     pub copy: F,
 }
 
-/// Like [`emit`], with the start of the packet added if the run is recorded.
+/// Writes a record like [`emit`], followed by the start of the packet if the run is recorded.
 #[inline(always)]
 pub fn emit_packet<T: 'static>(
     source: PacketBytes<impl FnOnce(*mut u8, u32) -> bool>,
@@ -156,7 +166,7 @@ fn emit_with_bytes<T: 'static, const ROOM: usize>(
     emit(|entry: &mut WithBytes<T, ROOM>| {
         fill(&mut entry.record);
         let to_copy = (source.headers + setting!(snaplen)).min(source.readable).min(ROOM as u32);
-        // The verifier follows a mask, where it may lose track of a comparison.
+        // A mask bounds the length for the verifier, which may lose track of a comparison.
         let len = (core::hint::black_box(to_copy.wrapping_sub(1)) & (ROOM as u32 - 1)) + 1;
         let copied = to_copy != 0 && (source.copy)(entry.bytes.as_mut_ptr(), len);
         entry.lengths = Lengths { captured: if copied { to_copy } else { 0 }, whole: source.whole };

@@ -1,4 +1,5 @@
-//! sock_ops and `tcp_retransmit_skb`: a connection's real tuple, its handshake, and its stalls.
+//! sock_ops and `tcp_retransmit_skb`: a TCP socket's tuple, the start and end of its handshake, and
+//! its retransmissions.
 
 use aya_ebpf::{
     EbpfContext,
@@ -26,12 +27,12 @@ use crate::{
     state::{FlowInfo, SOCKETS},
 };
 
-/// What a sock_ops program returns when it has nothing to change.
+/// The return value of a sock_ops program that changes nothing.
 const OK: u32 = 1;
 const TCP_SYN_SENT: u8 = 2;
 const TCP_SYN_RECV: u8 = 3;
 
-/// From the context, which is far cheaper to read than the socket.
+/// Reads the socket's tuple from the context, which is far cheaper than reading the socket.
 #[inline(always)]
 fn tuple_of(ctx: &SockOpsContext, tuple: &mut Tuple) {
     macro_rules! words {
@@ -100,14 +101,14 @@ fn viptrace_sock(ctx: SockOpsContext) -> u32 {
 fn retransmission(socket: KernelPtr, skb: KernelPtr) -> Option<()> {
     let netns = netns_of_socket(socket);
     NAMESPACES.get_ptr(netns)?;
-    // The tc hooks see a repeated SYN for themselves.
+    // A retransmitted SYN is already reported by the tc hooks.
     if matches!(member!(socket, sk_state), TCP_SYN_SENT | TCP_SYN_RECV) {
         return None;
     }
     let mut tuple = Tuple::new_zeroed();
     tuple_of_socket(socket, &mut tuple);
     let key = key::segment(member!(socket, tcp_snd_una));
-    // With its key known, the next copy's drop is reported whatever NAT has made of it.
+    // Storing the key lets a drop of this segment be reported even after NAT.
     follow::follow_established(&tuple, key).then_some(())?;
     let (len, mss): (u32, u32) = (member!(skb, skb_len), member!(socket, tcp_mss));
     emit(|record: &mut Socket| {

@@ -1,8 +1,9 @@
-//! A map that costs one memory access, and is an LRU map only when it has to be.
+//! A hash table made of an array, with an LRU map for collisions.
 //!
-//! An insertion into an LRU map costs more than all else that a hook does. So an entry goes in the
-//! one slot of an array that its id names. Only if that slot is still held by another does it spill
-//! into the LRU map. An entry that is no longer held stays until its slot is wanted.
+//! An insertion into an LRU map costs more than everything else that a hook does. So an entry goes
+//! in the array slot that its id hashes to. It *spills* into the LRU map only if that slot has
+//! another entry that has not expired. An expired entry can still be found until its slot is
+//! reused.
 
 use aya_ebpf::{
     bindings::BPF_NOEXIST,
@@ -12,25 +13,29 @@ use tracer_ebpf::key::GOLDEN_RATIO;
 
 use crate::maps::{Epoch, count, epoch, in_place};
 
+/// An entry of a [`Table`], with its id and expiry time.
 #[repr(C)]
 pub struct Slot<V> {
-    /// Zero for none.
+    /// The entry's id, or zero if the slot is empty.
     id: u64,
+    /// The epoch from which another entry may take the slot.
     expires_at: Epoch,
-    /// One once an entry has been turned away from here.
+    /// One if an entry has ever spilled from this slot. Until then, lookups skip the LRU map.
     spilled: u16,
-    /// One if the entry is known to be no longer needed. A hold that only ran out leaves it zero.
+    /// One if the entry is known to be no longer needed. Expiry alone leaves it zero.
     released: u16,
     pub value: V,
 }
 
 impl<V> Slot<V> {
+    /// Reserves the slot for this many epochs from now.
     #[inline(always)]
     pub fn expire_after(&mut self, epochs: u32) {
         self.expires_at = epoch().wrapping_add(epochs);
         self.released = (epochs == 0).into();
     }
 
+    /// Marks the entry as no longer needed, so that another may take its slot.
     #[inline(always)]
     pub fn release(&mut self) {
         self.expire_after(0);
@@ -38,22 +43,23 @@ impl<V> Slot<V> {
 
     #[inline(always)]
     fn is_free_for(&self, id: u64) -> bool {
-        // Epochs wrap, and no hold is longer than this.
+        // Epochs wrap, and no lifetime is longer than this.
         const MAX_LIFETIME: u32 = 256;
         self.id == id || self.expires_at.wrapping_sub(epoch()).wrapping_sub(1) >= MAX_LIFETIME
     }
 }
 
+/// A table of values by 64-bit id: an array of slots, and the LRU map that collisions spill into.
 pub struct Table<V: 'static> {
     pub slots: &'static Array<Slot<V>>,
     pub spill: &'static LruHashMap<u64, Slot<V>>,
-    /// Gives an id's slot.
+    /// The hash function from an id to its index in `slots`.
     pub slot_index: fn(u64) -> u32,
-    /// The counter of entries that spill, if they are counted.
+    /// The index in `COUNTERS` that counts spills, if they are counted.
     pub spill_counter: Option<u32>,
 }
 
-/// Spreads a number's bits over all of the word.
+/// Hashes a number, so that each of its bits affects the high bits of the result.
 #[inline(always)]
 pub fn mix(number: u64) -> u64 {
     (number ^ (number >> 32)).wrapping_mul(GOLDEN_RATIO)
@@ -65,12 +71,13 @@ impl<V> Table<V> {
         in_place(self.slots.get_ptr_mut((self.slot_index)(id)))
     }
 
-    /// Finds only an entry that has not spilled.
+    /// Looks up an entry in the array only, which is faster than [`Self::get`].
     #[inline(always)]
     pub fn get_unspilled(&self, id: u64) -> Option<&'static mut Slot<V>> {
         self.slot(id).filter(|slot| slot.id == id && id != 0)
     }
 
+    /// Looks up an entry in the array, and then in the LRU map.
     #[inline(always)]
     pub fn get(&self, id: u64) -> Option<&'static mut Slot<V>> {
         match self.slot(id)? {
@@ -80,7 +87,8 @@ impl<V> Table<V> {
         }
     }
 
-    /// Returns the entry that claiming `id` would overwrite, and its id, if it may still be needed.
+    /// Returns the entry that inserting `id` would overwrite, and its id, if it may still be
+    /// needed.
     #[inline(always)]
     pub fn displaced_by(&self, id: u64) -> Option<(u64, &'static V)> {
         let slot = self.slot(id)?;
@@ -88,15 +96,18 @@ impl<V> Table<V> {
             .then_some((slot.id, &slot.value))
     }
 
-    /// Makes an entry, held for this many epochs, for the caller to fill in: the stack is too small
-    /// to build one there. With no epochs, it is made only if its slot is free.
+    /// Inserts an entry that expires after `epochs`, and returns its value for the caller to fill
+    /// in.
+    ///
+    /// The value is not an argument because the stack is too small to build one there. With zero
+    /// epochs, the entry never spills: it is inserted only if its slot is free.
     #[inline(always)]
     pub fn insert(&self, id: u64, epochs: u32) -> Option<&'static mut V> {
         let mut slot = self.slot(id)?;
         if !slot.is_free_for(id) {
             (epochs != 0).then_some(())?;
             slot.spilled = 1;
-            // An LRU map always makes room. The daemon works out what that cost from the count.
+            // A full LRU map evicts silently. The daemon estimates losses from this count.
             if self.spill.insert(id, &*slot, BPF_NOEXIST.into()).is_ok() {
                 self.spill_counter.into_iter().for_each(count);
             }
@@ -107,6 +118,7 @@ impl<V> Table<V> {
         Some(&mut slot.value)
     }
 
+    /// Removes an entry from the array and from the LRU map.
     #[inline(always)]
     pub fn remove(&self, id: u64) {
         if let Some(slot) = self.get_unspilled(id) {

@@ -1,4 +1,4 @@
-//! tc ingress and egress: a packet's hops. Any kernel, by tcx or clsact.
+//! tc ingress and egress: a packet's hops. It works on any kernel, through tcx or clsact.
 
 use core::{arch::asm, mem::MaybeUninit};
 
@@ -24,10 +24,10 @@ use crate::{
     state::HookPoint,
 };
 
-/// `TCX_NEXT` and `TC_ACT_UNSPEC`: let the next program decide.
+/// The verdict that passes a packet to the next program: `TCX_NEXT` and `TC_ACT_UNSPEC`.
 const NEXT: i32 = -1;
 
-/// Loads through the helper, which also reads the parts of an skb that are not linear.
+/// A reader that uses `bpf_skb_load_bytes`, which also reads the non-linear parts of an skb.
 struct Skb<'a>(&'a TcContext);
 
 impl Bytes for Skb<'_> {
@@ -43,7 +43,8 @@ impl Bytes for Skb<'_> {
     }
 }
 
-/// Reads the linear part directly. Each call of a helper costs as much as an empty program.
+/// A reader of an skb's linear part by direct packet access. It avoids helper calls, each of which
+/// costs as much as an empty program.
 struct LinearData {
     start: usize,
     end: usize,
@@ -62,8 +63,8 @@ impl Bytes for LinearData {
     #[inline(always)]
     fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T> {
         let mut from = self.start;
-        // SAFETY: it only adds. Done here, that makes the compiler read through the very pointer
-        // that it checks, which is the only one that the verifier then trusts.
+        // SAFETY: the instruction only adds. As assembly, it makes the compiler read through the
+        // same register that it bounds-checks, which is the only one that the verifier trusts.
         unsafe { asm!("{} += {}", inout(reg) from, in(reg) offset, options(nomem, nostack)) };
         if from + size_of::<T>() > self.end {
             return None;
@@ -113,7 +114,7 @@ fn observe(ctx: &TcContext, hook: u32, ethernet: bool) -> Option<()> {
     let point = HookPoint::new(hook, field!(ctx.skb.skb, ifindex), packet);
     match packet.kind {
         kind::SEGMENT => return None,
-        // One that is only passing through was seen as it came in.
+        // A forwarded FIN was already reported at ingress.
         kind::FIN
             if setting!(every_fin) == 0
                 && hook == hook::TC_EGRESS
@@ -135,6 +136,7 @@ fn observe(ctx: &TcContext, hook: u32, ethernet: bool) -> Option<()> {
     Some(())
 }
 
+/// The arguments of [`report`], in a struct because a BPF function takes at most five.
 struct HookContext {
     socket: u64,
     hook: u32,

@@ -1,4 +1,5 @@
-//! XDP: a packet's arrival, before tc and GRO (Linux 5.18). Also other XDP programs' failures.
+//! XDP: a packet's arrival, before tc and GRO (Linux 5.18). This file also counts the failures of
+//! other XDP programs.
 
 use core::mem::MaybeUninit;
 
@@ -23,6 +24,7 @@ use crate::{
     state::HookPoint,
 };
 
+/// A reader that uses `bpf_xdp_load_bytes`.
 struct Frame<'a>(&'a XdpContext);
 
 impl Bytes for Frame<'_> {
@@ -72,7 +74,8 @@ fn viptrace_xdp(ctx: XdpContext) -> u32 {
     XDP_PASS
 }
 
-/// The event carries no packet, so these can only be counted.
+/// Counts XDP failures by interface. The tracepoint has no packet, so they cannot be tied to a
+/// flow.
 #[raw_tracepoint(tracepoint = "xdp_exception")]
 fn viptrace_xdp_err(ctx: RawTracePointContext) -> i32 {
     let device = KernelPtr(ctx.arg(0));

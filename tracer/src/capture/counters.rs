@@ -1,4 +1,4 @@
-//! The kernel's exact counts: drops by reason, and the events that were lost.
+//! Reads the kernel programs' counters: drops by reason, and lost events.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -53,16 +53,19 @@ impl EarlyEvictions {
     }
 }
 
+/// The maps that hold the kernel programs' counters.
 pub struct CounterMaps {
     counters: PerCpuArray<MapData, u64>,
     drops: PerCpuHashMap<MapData, u32, u64>,
     xdp_errors: PerCpuHashMap<MapData, u32, u64>,
     /// The index of each insertion counter, and the evictions worked out from it.
     evictions: [(u32, EarlyEvictions); EVICTING_MAPS.len()],
+    /// The number of suppressed requests at the last call of [`Self::has_left_out`].
     unfollowed: u64,
 }
 
 impl CounterMaps {
+    /// Takes the counter maps out of a loaded BPF object.
     pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
         let start = crate::host::now();
         Ok(Self {
@@ -75,12 +78,14 @@ impl CounterMaps {
         })
     }
 
-    /// Whether requests have been left out of a flood since the last call.
+    /// Returns whether a flood of drops has suppressed any request since the last call.
     pub fn has_left_out(&mut self) -> Result<bool> {
         let now = total(&self.counters, counter::UNFOLLOWED)?;
         Ok(std::mem::replace(&mut self.unfollowed, now) != now)
     }
 
+    /// Returns the totals since the start. `lost` is the records that did not fit in the ring, plus
+    /// the map entries that were evicted early.
     pub fn read(&mut self, names: &Names) -> Result<Counters> {
         let time = crate::host::now();
         let mut lost = total(&self.counters, counter::RING_FULL)?;
