@@ -1,6 +1,8 @@
 //! Netfilter drops, and the rule that made each.
 
-use lab::{API, LOCAL, Lab, Proxy, WEB};
+use std::{io::Write, process::Stdio};
+
+use lab::{API, LOCAL, Lab, Process, Proxy, WEB, wait_for};
 
 #[test]
 fn a_forward_policy_of_drop() {
@@ -57,6 +59,88 @@ fn nftables_rules_on_every_hook() {
         let run =
             lab.trace(&lab.n2).finds(lab.call(from, &vip.both(), ""), "firewall_drop", &phrases);
         assert!(!run.verdict.to_string().contains("dport 9"), "{run}");
+    }
+}
+
+#[test]
+fn a_negated_match_on_conntrack_status() {
+    let lab = Lab::new();
+    lab.n1.sh("nft 'table inet site { chain forward { type filter hook forward priority 0
+        ct state established accept; ct status != dnat drop; }; }'");
+    lab.trace(&lab.n1).finds(
+        lab.call(&lab.client, &lab.web2.backend.port(8080), ""),
+        "firewall_drop",
+        &["table inet site, chain forward: rule `ct status != dnat drop`"],
+    );
+}
+
+#[test]
+fn the_first_chain_of_a_table_with_a_comment() {
+    let lab = Lab::new();
+    lab.n1.sh("nft 'table inet site { comment \"ours\"
+        chain first { type filter hook forward priority 0; tcp dport 8080 drop; }; }'");
+    lab.trace(&lab.n1).finds(
+        lab.call(&lab.client, &WEB.both(), ""),
+        "firewall_drop",
+        &["table inet site, chain first: rule `tcp dport 8080 drop`"],
+    );
+}
+
+#[test]
+fn the_first_chain_of_a_table_with_flags() {
+    let lab = Lab::new();
+    // With a name of the second length, nft 1.0.6 stops in the middle of the table's JSON.
+    for name in ["site", "owned-and-with-a-rather-long-name"] {
+        // A table with the `owner` flag lasts as long as the process that made it.
+        let mut nft = lab.n1.command("nft");
+        let owner = Process::spawn(nft.arg("-i").stdin(Stdio::piped()).stdout(Stdio::null()));
+        let script = format!(
+            "add table inet {name} {{ flags owner; }}
+            add chain inet {name} first {{ type filter hook forward priority 0; }}
+            add rule inet {name} first tcp dport 8080 drop"
+        );
+        writeln!(owner.0.stdin.as_ref().unwrap(), "{script}").unwrap();
+        wait_for("the rule", || lab.n1.sh("nft list ruleset inet").contains("8080 drop"));
+        lab.trace(&lab.n1).finds(
+            lab.call(&lab.client, &WEB.both(), ""),
+            "firewall_drop",
+            &[&format!("table inet {name}, chain first: rule `tcp dport 8080 drop`")],
+        );
+    }
+}
+
+#[test]
+fn rules_that_only_look_guilty_are_not_blamed() {
+    let lab = Lab::new();
+    lab.n1.sh("nft 'table inet asleep { flags dormant
+            chain first { type filter hook forward priority -5; drop; }
+            chain second { type filter hook forward priority -5; drop; }; }
+        table inet site { chain forward { type filter hook forward priority 0
+            limit rate 1/second tcp dport 22 drop
+            ct status dnat tcp dport 8080 meta mark 0 drop comment \"the culprit\"; }; }'");
+    let run = lab.trace(&lab.n1).finds(
+        lab.call(&lab.client, &WEB.both(), ""),
+        "firewall_drop",
+        &["the culprit"],
+    );
+    let verdict = run.verdict.to_string();
+    assert!(["asleep", "dport 22", "possibly"].iter().all(|word| !verdict.contains(word)), "{run}");
+}
+
+#[test]
+fn an_iptables_comment_with_a_newline() {
+    for (proxy, variant) in [(Proxy::Iptables, "nft"), (Proxy::IptablesLegacy, "legacy")] {
+        let lab = Lab::with(proxy);
+        lab.n1.sh_both(&format!(
+            "export XTABLES_LOCKFILE={}
+            $iptables-{variant} -A FORWARD -p tcp -m comment --comment 'first\nsecond' -j DROP",
+            lab.file("lock").display()
+        ));
+        lab.trace(&lab.n1).finds(
+            lab.call(&lab.client, &WEB.both(), ""),
+            "firewall_drop",
+            &["chain FORWARD: rule `-A FORWARD -p tcp", "first", "second"],
+        );
     }
 }
 

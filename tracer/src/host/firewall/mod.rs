@@ -1,42 +1,37 @@
 //! Reads a namespace's netfilter rules with the node's own `nft` and `iptables-save`.
 
+mod counters;
 mod iptables;
 mod nft;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
     ffi::CString,
     fs, io,
-    net::{IpAddr, SocketAddr},
-    ops::RangeInclusive,
     path::{Path, PathBuf},
     process::Stdio,
     sync::{Arc, OnceLock},
 };
 
 use anyhow::{Result, ensure};
-use ipnet::IpNet;
-use tokio::process::Command;
+use tokio::{process::Command, task::spawn_blocking};
 use tracer_core::model::{
-    firewall::{Action, Backend, Condition, Rule, Ruleset, Table},
+    firewall::{Action, Backend, Condition, Ruleset, Table},
     net::NetnsId,
 };
 
+use self::counters::Baseline;
 use super::netns::Namespaces;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// A drop rule's place and text, and how many like it come before it in its chain.
-type RuleId = (Backend, String, String, String, String, usize);
-
+/// The reader of the node's and its pods' rulesets.
 #[derive(Clone)]
 pub struct Firewalls {
     namespaces: Namespaces,
     host_root: PathBuf,
-    /// The node's counters when the run began.
-    baseline: Arc<OnceLock<BTreeMap<RuleId, u64>>>,
+    baseline: Arc<OnceLock<Baseline>>,
 }
 
 impl Firewalls {
@@ -44,65 +39,55 @@ impl Firewalls {
         Self { namespaces, host_root: host_root.into(), baseline: Arc::default() }
     }
 
+    /// Notes the node's counters, so that later readings count only the packets since now.
     pub async fn take_baseline(self) {
-        if let Ok(mut ruleset) = self.read(self.namespaces.node).await {
-            let counters = drop_rules(&mut ruleset).filter_map(|(id, rule)| Some((id, rule.hits?)));
-            self.baseline.get_or_init(|| counters.collect());
+        if let Ok(ruleset) = self.read(self.namespaces.node).await {
+            self.baseline.get_or_init(|| Baseline::of(ruleset));
         }
     }
 
     pub async fn read(&self, netns: NetnsId) -> Result<Ruleset> {
-        let mut tables = Vec::new();
-        let mut read_any = false;
-        let mut add = |read: Option<Vec<Table>>| {
-            read_any |= read.is_some();
-            tables.extend(read.into_iter().flatten());
-        };
+        let has_nf_tables = self.has_nf_tables();
+        let mut listings = Vec::new();
         for (tool, names, family) in
             [("iptables", "ip_tables_names", "ip"), ("ip6tables", "ip6_tables_names", "ip6")]
         {
-            let save = async |variant: &str, backend| {
-                let text =
-                    self.run(netns, &format!("{tool}-{variant}-save"), &["-c"]).await.ok()?;
-                Some(iptables::parse(&text, backend, family))
-            };
-            // On a node that does without them, either tool would make the kernel load its module.
-            let legacy =
+            let names =
                 self.namespaces.enter(netns, || fs::read(format!("/proc/thread-self/net/{names}")));
-            if legacy.is_ok_and(|names| !names.is_empty()) {
-                add(save("legacy", Backend::IptablesLegacy).await);
-            }
-            if self.has_nf_tables() {
-                add(save("nft", Backend::IptablesNft).await);
+            // Each tool runs only if its kernel module is there, because it would load the module.
+            for (variant, backend, has_module) in [
+                ("legacy", Backend::IptablesLegacy, names.is_ok_and(|names| !names.is_empty())),
+                ("nft", Backend::IptablesNft, has_nf_tables),
+            ] {
+                let program = format!("{tool}-{variant}-save");
+                if has_module && let Ok(text) = self.run(netns, &program, vec!["-c".into()]).await {
+                    let parse = move || iptables::parse(&text, backend, family);
+                    listings.push(spawn_blocking(parse).await?);
+                }
             }
         }
-        if self.has_nf_tables() {
-            add(self
-                .run(netns, "nft", &["list", "ruleset"])
-                .await
-                .ok()
-                .map(|text| nft::parse(&text)));
+        if has_nf_tables {
+            let run = |arguments| self.run(netns, "nft", arguments);
+            let known: Vec<&Table> = listings.iter().flatten().collect();
+            let tables = nft::read(run, &known).await?;
+            listings.extend(tables);
         }
-        ensure!(read_any, "neither nft nor iptables-save runs under {}", self.host_root.display());
+        let root = self.host_root.display();
+        ensure!(!listings.is_empty(), "neither nft nor iptables-save runs under {root}");
 
-        // nft lists iptables-nft's tables too, but only iptables can print all their matches.
-        let mut seen = BTreeSet::new();
-        tables.retain(|t| {
-            seen.insert((t.backend == Backend::IptablesLegacy, t.family.clone(), t.name.clone()))
-        });
-        tables.iter_mut().for_each(keep_what_can_drop);
-        let mut ruleset = Ruleset { tables };
-        if let Some(baseline) = self.baseline.get().filter(|_| netns == self.namespaces.node) {
-            for (id, rule) in drop_rules(&mut ruleset) {
-                let before = baseline.get(&id).copied().unwrap_or(0);
-                // A counter that fell has been reset since.
-                rule.hits = rule.hits.map(|hits| hits.checked_sub(before).unwrap_or(hits));
+        let baseline = (netns == self.namespaces.node).then(|| self.baseline.clone());
+        let finish = move || {
+            let mut ruleset = Ruleset { tables: listings.into_iter().flatten().collect() };
+            ruleset.tables.iter_mut().for_each(keep_what_can_drop);
+            if let Some(baseline) = baseline.as_deref().and_then(OnceLock::get) {
+                baseline.subtract_from(&mut ruleset);
             }
-        }
-        Ok(ruleset)
+            ruleset
+        };
+        Ok(spawn_blocking(finish).await?)
     }
 
-    /// Whether nf_tables is built in or loaded. It is built in where there are no modules.
+    /// Whether nf_tables is built in or loaded. A kernel without modules is taken to have it.
     fn has_nf_tables(&self) -> bool {
         let release = fs::read_to_string("/proc/sys/kernel/osrelease");
         let built_in = self
@@ -115,7 +100,13 @@ impl Firewalls {
             || fs::read_to_string(built_in).is_ok_and(|modules| modules.contains("/nf_tables.ko"))
     }
 
-    async fn run(&self, netns: NetnsId, program: &str, arguments: &[&str]) -> io::Result<String> {
+    /// Runs one of the node's programs in a namespace, and returns its output.
+    async fn run(
+        &self,
+        netns: NetnsId,
+        program: &str,
+        arguments: Vec<String>,
+    ) -> io::Result<String> {
         let mut command = Command::new(program);
         command.args(arguments).env_clear().env("PATH", PATH).kill_on_drop(true);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
@@ -133,40 +124,13 @@ impl Firewalls {
         if !output.status.success() {
             return Err(io::Error::other(format!("{program} ended with {}", output.status)));
         }
-        Ok(String::from_utf8_lossy(&output.stdout).into())
+        Ok(String::from_utf8(output.stdout)
+            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into()))
     }
 }
 
-fn drop_rules(ruleset: &mut Ruleset) -> impl Iterator<Item = (RuleId, &mut Rule)> {
-    ruleset.tables.iter_mut().flat_map(|Table { backend, family, name, chains, .. }| {
-        let (backend, family, name) = (*backend, &*family, &*name);
-        chains.iter_mut().flat_map(move |(chain_name, chain)| {
-            let mut like_it = BTreeMap::<String, usize>::new();
-            let rules = chain
-                .rules
-                .iter_mut()
-                .chain(&mut chain.policy)
-                .filter(|rule| rule.action == Action::Drop);
-            rules.map(move |rule| {
-                let count =
-                    like_it.entry(rule.text.clone()).and_modify(|count| *count += 1).or_default();
-                (
-                    (
-                        backend,
-                        family.clone(),
-                        name.clone(),
-                        chain_name.clone(),
-                        rule.text.clone(),
-                        *count,
-                    ),
-                    rule,
-                )
-            })
-        })
-    })
-}
-
-/// Most of a node's rules are a proxy's NAT, in tables that drop nothing.
+/// Discards the chains of a table that drops nothing. Most of a node's rules are a proxy's NAT, in
+/// such tables.
 fn keep_what_can_drop(table: &mut Table) {
     let mut rules = table.chains.values().flat_map(|chain| chain.rules.iter().chain(&chain.policy));
     if !rules.any(|rule| rule.action == Action::Drop) {
@@ -174,31 +138,6 @@ fn keep_what_can_drop(table: &mut Table) {
     }
 }
 
-/// A condition on a list of values. One that cannot be read makes it unknown.
-fn condition<T>(
-    values: &[&str],
-    parse: fn(&str) -> Option<T>,
-    make: fn(Vec<T>) -> Condition,
-) -> Condition {
-    values.iter().map(|value| parse(value)).collect::<Option<_>>().map_or(Condition::Unknown, make)
-}
-
 fn negated(condition: Condition, negate: bool) -> Condition {
     if negate { Condition::Not(Box::new(condition)) } else { condition }
-}
-
-fn network(text: &str) -> Option<IpNet> {
-    text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
-}
-
-fn ports(text: &str) -> Option<RangeInclusive<u16>> {
-    let (low, high) = text.split_once([':', '-']).unwrap_or((text, text));
-    Some(low.parse().ok()?..=high.parse().ok()?)
-}
-
-/// Reads `10.0.0.1:80`, `[fd00::1]:80`, or an address alone, to which it gives `port`.
-fn nat_target(text: &str, port: u16) -> Option<SocketAddr> {
-    text.parse()
-        .or_else(|_| text.trim_matches(['[', ']']).parse().map(|ip| SocketAddr::new(ip, port)))
-        .ok()
 }
