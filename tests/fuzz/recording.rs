@@ -6,6 +6,9 @@
 mod format;
 #[path = "../../tracer/src/record/reader.rs"]
 mod reader;
+#[path = "../../tracer/src/record/stored/mod.rs"]
+#[expect(unused_imports, reason = "only `api.json` needs the cluster's type by name")]
+mod stored;
 
 use tracer_core::Engine;
 

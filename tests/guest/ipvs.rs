@@ -24,7 +24,7 @@ fn healthy_then_a_missing_service_an_empty_one_and_a_stale_server() {
         assert_eq!(proxy.0.try_wait().unwrap(), None);
         has_rules("iptables") && has_rules("ip6tables")
     });
-    // It would mend what is broken below.
+    // It would repair what is broken below.
     proxy.signal(Signal::SIGSTOP);
 
     let run = lab.run(&lab.n1, "check");

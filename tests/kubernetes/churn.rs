@@ -18,7 +18,7 @@ fn raises_nothing_against_a_node_and_leaves_nothing_behind() {
     cluster.install_chart("monitor.window=10s");
     let monitors: Vec<_> = cluster.nodes.iter().map(|node| cluster.monitor(node)).collect();
     monitors.iter().for_each(|monitor| drop(monitor.wait_for_status("healthy")));
-    let before: Vec<_> = monitors.iter().map(|monitor| monitor.holdings()).collect();
+    let before: Vec<_> = monitors.iter().map(|monitor| monitor.resources()).collect();
 
     let (cluster, began, ended) = (&cluster, Instant::now(), &AtomicUsize::new(0));
     let goes_on = || ended.load(Ordering::Relaxed) < PODS && began.elapsed() < LIMIT;
@@ -70,7 +70,7 @@ fn raises_nothing_against_a_node_and_leaves_nothing_behind() {
                 > Some(PODS as f64)
         );
         let is_back = || {
-            let now = monitor.holdings();
+            let now = monitor.resources();
             now.attachments == before.attachments
                 && now.descriptors <= before.descriptors
                 && now.resident_kib < before.resident_kib + (8 << 10)
@@ -78,7 +78,7 @@ fn raises_nothing_against_a_node_and_leaves_nothing_behind() {
         assert!(
             before.attachments > 0 && holds_soon(is_back),
             "{before:?}, then {:?}",
-            monitor.holdings()
+            monitor.resources()
         );
         assert!(monitor.get("/metrics").1.lines().count() < 500);
     }

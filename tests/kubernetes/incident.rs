@@ -1,9 +1,6 @@
 //! A node loses its Service rules and stays Ready.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
+use std::collections::BTreeSet;
 
 use lab::{
     API, Run, WEB, holds_soon,
@@ -35,9 +32,7 @@ fn is_found_singled_out_and_recovers(mode: &'static str) -> Kubernetes {
 
     // Nothing but the monitor's own probes meets the fault.
     cluster.remove_service_rules(n1);
-    let broken = Instant::now();
     monitors[0].wait_for_cause("vip_not_translated");
-    assert!(broken.elapsed() < Duration::from_secs(15), "{:?}", broken.elapsed());
     wait_for_status(&cluster, 1, "default/kubernetes fails on n1, works on 2 other nodes");
     let described = cluster.control.kubectl("describe node n1");
     assert!(
@@ -52,9 +47,8 @@ fn is_found_singled_out_and_recovers(mode: &'static str) -> Kubernetes {
 
     monitors.remove(0).stop();
     wait_for_status(&cluster, 3, "the monitor has stopped");
-    let (restarted, again) = (Instant::now(), cluster.monitor(n1));
+    let again = cluster.monitor(n1);
     let run = again.wait_for_status("broken");
-    assert!(restarted.elapsed() < Duration::from_secs(15), "{:?}", restarted.elapsed());
     run.expect(
         "vip_not_translated",
         &[

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use lab::{API, Backend, Lab, Program, Proxy, Run, Service, Vip, WEB};
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 #[test]
@@ -98,7 +99,7 @@ fn a_backend_that_no_rule_leads_to_is_listed_as_never_reached() {
 }
 
 #[test]
-fn wait_ends_once_the_node_is_mended_or_the_time_is_up() {
+fn wait_ends_once_the_node_is_fixed_or_the_time_is_up() {
     let lab = Lab::new();
     lab.edit(API, |api| api.missing_on = vec!["n1"]);
     lab.run(&lab.n1, "check --wait 1s").expect_end("broken", 1);
@@ -106,6 +107,23 @@ fn wait_ends_once_the_node_is_mended_or_the_time_is_up() {
     gate.wait_for_flows(12, "cause", "vip_not_translated");
     lab.edit(API, |api| api.missing_on.clear());
     gate.wait().expect_end("healthy", 0);
+}
+
+#[test]
+fn events_lost_in_one_round_do_not_keep_a_later_one_from_passing() {
+    let lab = Lab::new();
+    lab.edit(API, |api| api.missing_on = vec!["n1"]);
+    let mut gate = lab.start(&lab.n1, "check --wait 10m");
+    gate.wait_for_flows(1, "cause", "vip_not_translated");
+    let witness = lab.trace(&lab.n1);
+    [&gate, &witness].iter().for_each(|run| run.signal(Signal::SIGSTOP));
+    lab.overflow_ring();
+    [&gate, &witness].iter().for_each(|run| run.signal(Signal::SIGCONT));
+    assert_ne!(witness.stop().verdict["lost"], 0);
+    lab.edit(API, |api| api.missing_on.clear());
+    let run = gate.wait();
+    run.expect_end("healthy", 0);
+    assert_eq!(run.verdict["lost"], 0, "{run}");
 }
 
 #[test]

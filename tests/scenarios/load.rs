@@ -51,8 +51,9 @@ fn a_foreign_backend_among_many_successes_is_counted_exactly() {
     lab.edit(WEB, |web| web.rules = Some(vec![lab.web2.backend.clone(), lab.web1.backend.clone()]));
     let monitor = lab.monitor(&lab.n1, "--no-probe");
     many(&lab, &lab.client, &WEB.both(), "");
-    let strays = lab.web1.tcp.served() as u64;
-    let run = monitor.wait_until("each stray", |run| count_of(run, "stale_endpoint") == strays);
+    let misrouted = lab.web1.tcp.served() as u64;
+    let run = monitor
+        .wait_until("each misrouted flow", |run| count_of(run, "stale_endpoint") == misrouted);
     run.expect("stale_endpoint", &["10.244.1.3"]);
 }
 

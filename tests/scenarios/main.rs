@@ -15,6 +15,7 @@ mod mesh;
 mod monitor;
 mod node_state;
 mod older_kernels;
+mod output;
 mod policy;
 mod quiet;
 mod recordings;

@@ -28,7 +28,7 @@ fn an_idle_node_is_probed_and_a_fault_is_raised_and_cleared() {
         "{run}"
     );
 
-    // It goes on trying the Service that failed, and so sees it mended with no client's help.
+    // It goes on trying the Service that failed, and so sees it repaired with no client's help.
     lab.edit(WEB, |web| web.missing_on = vec!["n1"]);
     lab.call(&lab.client, &WEB.both(), "--count 2 --wait 500").failed();
     monitor.wait_for_status("degraded").expect("vip_not_translated", &["shop/web"]);
@@ -70,7 +70,7 @@ fn slow_and_oversized_requests_keep_nobody_out() {
     let mut slow = idle.pop().unwrap();
     slow.write_all(b"GET /metrics HTTP/1.1\r\nHost").unwrap();
     assert_eq!(monitor.get("/healthz"), (200, "ok\n".into()));
-    assert!(monitor.holdings().descriptors < 200);
+    assert!(monitor.resources().descriptors < 200);
     for (request, status) in [
         (format!("GET / HTTP/1.1\r\nLong: {}\r\n\r\n", "x".repeat(20_000)), 431),
         ("GET /metrics HTTP/1.1\r\nContent-Length: 1000000000\r\n\r\n".into(), 413),
@@ -195,6 +195,17 @@ fn lists_are_paged_an_expired_watch_lists_again_and_a_forbidden_kind_is_unknown(
             .iter()
             .all(|request| !request.contains("/pods") || request.contains("spec.nodeName=n1"))
     );
+}
+
+#[test]
+fn the_state_folder_of_the_first_release_is_enough_to_name_a_fault() {
+    let lab = Lab::new();
+    lab.edit(API, |api| api.missing_on = vec!["n1"]);
+    let released = concat!(env!("CARGO_MANIFEST_DIR"), "/../tracer/tests/fixtures/state");
+    lab.outside.sh(&format!("cp -r '{released}' '{}'", lab.file("state").display()));
+    let run = lab.run(&lab.n1, "check --no-cluster --state-dir state");
+    run.expect("vip_not_translated", &["default/kubernetes"]);
+    assert!(run.verdict["cluster_state"]["from"].to_string().contains("saved state"), "{run}");
 }
 
 #[test]

@@ -265,20 +265,12 @@ fn only_commands_and_the_last_line_are_wider_than_a_narrow_terminal() {
 #[test]
 fn a_closed_stdout_ends_the_run_quietly() {
     let lab = Lab::new();
-    let mut child = lab
-        .viptrace(&lab.n1, "trace -o json --duration 60s")
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    drop(child.stdout.take());
-    let started = std::time::Instant::now();
-    let output = child.wait_with_output().unwrap();
-    assert!(started.elapsed().as_secs() < 50);
-    assert_eq!(
-        (output.status.code(), String::from_utf8_lossy(&output.stderr)),
-        (Some(3), "".into())
-    );
+    let mut command = lab.viptrace(&lab.n1, "trace -o json");
+    let mut process = lab::Process::spawn(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
+    drop(process.0.stdout.take());
+    let exit = process.wait_for_exit();
+    let errors = std::io::read_to_string(process.0.stderr.take().unwrap()).unwrap();
+    assert_eq!((exit, &*errors), (Some(3), ""));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader},
-    net::SocketAddr,
+    net::{SocketAddr, UdpSocket},
     process::{ChildStdout, Stdio},
 };
 
@@ -20,6 +20,20 @@ impl Lab {
     /// `options` are `lab-client`'s.
     pub fn call(&self, from: &Namespace, addresses: &[SocketAddr], options: &str) -> Calls {
         Calls::start(&self.cgroup, from, addresses, options)
+    }
+
+    /// Makes more events on n1 than the ring holds, if viptrace is stopped meanwhile. They are of
+    /// datagrams from a pod to the node's own DNS port.
+    pub fn overflow_ring(&self) {
+        const DATAGRAMS: u32 = 60_000;
+        let server = self.n1.enter(|| UdpSocket::bind("10.244.1.1:53")).expect("a free port");
+        let client = self.client.enter(|| UdpSocket::bind("0.0.0.0:0")).expect("a socket");
+        client.connect(server.local_addr().expect("an address")).expect("a route");
+        server.set_read_timeout(Some(crate::machine::patience())).expect("a timeout");
+        for number in 0..DATAGRAMS {
+            client.send(&number.to_be_bytes()).expect("a route");
+            server.recv(&mut [0; 8]).expect("the datagram");
+        }
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Monitor<'a> {
 
 /// What a process holds.
 #[derive(Clone, Copy, Debug)]
-pub struct Holdings {
+pub struct Resources {
     pub resident_kib: u64,
     pub descriptors: usize,
     /// Of the descriptors, those that attach a BPF program.
@@ -129,11 +129,11 @@ impl<'a> Monitor<'a> {
         lines.filter(|line| line["change"] == "raised").collect()
     }
 
-    pub fn holdings(&self) -> Holdings {
+    pub fn resources(&self) -> Resources {
         let process = procfs::process::Process::new(self.process.0.id() as i32).expect("it runs");
         let descriptors: Vec<_> = process.fd().expect("it runs").flatten().collect();
         let is_link = |fd: &&procfs::process::FDInfo| format!("{:?}", fd.target).contains("link");
-        Holdings {
+        Resources {
             resident_kib: process.status().ok().and_then(|status| status.vmrss).expect("it runs"),
             attachments: descriptors.iter().filter(is_link).count(),
             descriptors: descriptors.len(),

@@ -50,6 +50,13 @@ impl Process {
         kill(Pid::from_raw(self.0.id() as i32), signal).expect("it has not been waited for");
     }
 
+    /// Waits until it ends by itself, and gives its exit status.
+    #[track_caller]
+    pub fn wait_for_exit(&mut self) -> Option<i32> {
+        wait_for("the process to end", || self.0.try_wait().is_ok_and(|end| end.is_some()));
+        self.0.wait().expect("a status").code()
+    }
+
     #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
         // SAFETY: one system call between fork and exec.

@@ -9,7 +9,7 @@ mod setup;
 mod test;
 mod vm;
 
-use std::path::Path;
+use std::{path::Path, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -56,7 +56,18 @@ enum Task {
     },
 }
 
-fn main() -> Result<()> {
+/// A failure is printed as one plain message, whatever `RUST_BACKTRACE` says.
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask failed: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
     // `cargo run` sets these. Some build scripts watch them, and would run again after a plain `cargo`.
     for (name, _) in std::env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"]

@@ -1,12 +1,14 @@
 //! The whole check: linters, tests, a scenario on a freshly built eBPF object, and guests.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::{dist::Dist, ebpf::OBJECTS, guest::Kernel, setup, vm};
 
 /// Scenarios mostly wait for timeouts, so many more of them fit than there are cores.
 const THREADS: &str = "--test-threads=8";
+
+const FAILED: &str = "some tests failed; their names and output are above";
 
 /// What each guest runs unless it is to run everything.
 const IN_GUESTS: [&str; 3] =
@@ -17,7 +19,7 @@ pub fn run(sh: &Shell, filter: Option<&str>, all: bool) -> Result<()> {
     let build = || Ok(cmd!(sh, "cargo test --locked --workspace --no-run").run()?);
     side_by_side(build, setup::everything)?;
     if filter.is_some() {
-        return Ok(tests(sh, filter).run()?);
+        return tests(sh, filter).run().context(FAILED);
     }
     lint(sh)?;
     let [tracer, _] = &OBJECTS;
@@ -25,7 +27,7 @@ pub fn run(sh: &Shell, filter: Option<&str>, all: bool) -> Result<()> {
     tests(sh, Some("missing_api_rule")).env("VIPTRACE_OBJECT", fresh).run()?;
     let in_guests =
         |sh: &Shell| vm::run(sh, &Kernel::ALL, vm::SCENARIOS, if all { &[] } else { &IN_GUESTS });
-    side_by_side(|| Ok(tests(sh, None).run()?), in_guests)?;
+    side_by_side(|| tests(sh, None).run().context(FAILED), in_guests)?;
     if all { packages(sh, Dist::default(), None) } else { Ok(()) }
 }
 
@@ -58,9 +60,9 @@ fn lint(sh: &Shell) -> Result<()> {
     for object in &OBJECTS {
         object.cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;
     }
+    let scripts = ["tests/kubernetes/kubectl", "tracer/src/host/firewall/fixtures/make.sh"];
     let of_deb = ["postinst", "prerm", "postrm"].map(|name| format!("deploy/debian/{name}"));
-    Ok(cmd!(sh, "shellcheck .ci/run tests/guest/init tests/kubernetes/kubectl {of_deb...}")
-        .run()?)
+    Ok(cmd!(sh, "shellcheck .ci/run tests/guest/init {scripts...} {of_deb...}").run()?)
 }
 
 fn tests<'a>(sh: &'a Shell, filter: Option<&str>) -> Cmd<'a> {

@@ -136,7 +136,7 @@ impl Kubernetes {
         &self.cgroup.path
     }
 
-    /// Ends kube-proxy, which would mend them. The Node stays Ready.
+    /// Ends kube-proxy, which would repair them. The Node stays Ready.
     pub fn remove_service_rules(&self, node: &Node) {
         *node.proxy.lock().expect("no test has failed") = None;
         node.sh_both(match self.mode {

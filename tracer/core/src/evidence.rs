@@ -6,19 +6,51 @@ use std::{
     time::Duration,
 };
 
-use crate::model::{
-    net::{FlowId, Time},
-    query::{Answer, Query},
+use crate::{
+    model::{
+        net::{FlowId, Time},
+        query::{Answer, Query},
+    },
+    world::World,
 };
 
-/// No query is repeated sooner than this, and its answer is handed out until then.
+/// The time for which an answer is reused. No query is repeated sooner.
 const FRESH: Duration = Duration::from_secs(1);
 const MAX_PENDING: usize = 4096;
 
-/// The answers that one flow's rules have used. They stay, so that mending a fault later does not
+/// The answers that one flow's rules have used. They stay, so that fixing a fault later does not
 /// change what it was.
 pub type Answers = BTreeMap<Query, Arc<Answer>>;
 
+/// The host's answer to one question.
+#[derive(Debug)]
+pub enum Reply<T> {
+    Known(T),
+    /// What was asked about does not exist.
+    Absent,
+    /// Why the host could not say. That is no evidence either way.
+    Unavailable(String),
+}
+
+impl<T> Reply<T> {
+    pub fn known(self) -> Option<T> {
+        if let Self::Known(value) = self { Some(value) } else { None }
+    }
+
+    pub fn as_known(&self) -> Option<&T> {
+        if let Self::Known(value) = self { Some(value) } else { None }
+    }
+
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Reply<U> {
+        match self {
+            Self::Known(value) => Reply::Known(change(value)),
+            Self::Absent => Reply::Absent,
+            Self::Unavailable(why) => Reply::Unavailable(why),
+        }
+    }
+}
+
+/// What came of asking for an answer.
 pub enum Asked {
     Answered(Arc<Answer>),
     /// The host must be asked.
@@ -33,8 +65,6 @@ pub enum Asked {
 pub struct Evidence {
     pending: BTreeMap<Query, (Time, BTreeSet<FlowId>)>,
     answered: BTreeMap<Query, Reading>,
-    /// A run without end must not keep the node listing its rules for as long as a fault lasts.
-    frugal: bool,
 }
 
 struct Reading {
@@ -44,12 +74,8 @@ struct Reading {
 }
 
 impl Evidence {
-    pub fn frugal() -> Self {
-        Self { frugal: true, ..Self::default() }
-    }
-
-    /// `since` is when the flow began: an answer from before that says nothing about it. Without
-    /// it the run has ended, and any answer will do.
+    /// Looks for an answer to a flow's query. `since` is when the flow began, since an older answer
+    /// says nothing about it. It is None once the run has ended, and then any answer is used.
     pub fn ask(&mut self, query: &Query, flow: FlowId, since: Option<Time>, now: Time) -> Asked {
         if let Some(reading) = self.answered.get(query).filter(|reading| now < reading.expires) {
             return match since {
@@ -71,9 +97,11 @@ impl Evidence {
     }
 
     /// Gives the flows that were waiting for it.
-    pub fn answer(&mut self, query: Query, answer: Answer, now: Time) -> BTreeSet<FlowId> {
+    pub fn answer(&mut self, query: Query, answer: Answer, world: &World) -> BTreeSet<FlowId> {
         let Some((asked, waiting)) = self.pending.remove(&query) else { return BTreeSet::new() };
-        let is_costly = self.frugal && matches!(query, Query::Firewall(_));
+        let now = world.now;
+        // A monitor must not keep the node listing its rules for as long as a fault lasts.
+        let is_costly = world.mode.is_monitor() && matches!(query, Query::Firewall(_));
         let rest =
             if is_costly { ((now - asked) * 10).clamp(3 * FRESH, 30 * FRESH) } else { FRESH };
         self.answered

@@ -7,11 +7,12 @@
 //! Internal to viptrace. Nothing here is a stable API.
 #![forbid(unsafe_code)]
 
-mod dockets;
+pub mod datapath;
+mod dedup;
 mod engine;
 mod evidence;
+mod facts;
 mod flows;
-mod fold;
 mod judge;
 pub mod model;
 mod peers;
@@ -21,8 +22,8 @@ mod sampler;
 mod verdict;
 mod world;
 
+pub use dedup::Deduplicator;
 pub use engine::{Engine, Output};
 pub use flows::is_always_harmless;
-pub use fold::{Folder, Passed, Repeats};
-pub use peers::{Peers, Survey};
+pub use peers::{NodeTraffic, Peers};
 pub use sampler::Sampler;

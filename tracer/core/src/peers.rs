@@ -6,27 +6,30 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::{
-    flows::{Client, Flow, Hop, Path},
+    facts::{
+        Diagnosis, Note,
+        silence::{ClockMatch, Departure, LostBetweenNodes},
+    },
+    flows::{Client, Direction, Flow, Hop, Path},
     judge::Judgement,
     model::{
-        cause::{Cause, Scope},
+        cause::{Cause, Scope, Sign},
         host::Role,
         net::{FlowId, PacketKey, Protocol, Time, Tuple},
         observation::Hook,
         report::{DropReport, FlowReport, HopReport, Outcome},
     },
-    rules::Diagnosis,
     world::World,
 };
 
-/// Flows kept from each recording, so that memory does not grow with its length.
-const MOST_CROSSINGS: usize = 1 << 16;
-/// For the packet's time on the wire, and for clocks that NTP keeps.
+/// The most flows that are kept from each recording, so that memory does not grow with its length.
+const MOST_FLOWS: usize = 1 << 16;
+/// The allowance for a packet's time on the wire, and for the difference between two NTP clocks.
 const MARGIN: Duration = Duration::from_millis(100);
 
 /// The flows that came from other nodes, and the packets that left for them.
 #[derive(Default)]
-pub struct Crossings {
+pub struct CrossNodeFlows {
     arrivals: BTreeMap<FlowId, Arrival>,
     by_key: BTreeMap<PacketKey, FlowId>,
     by_tuple: BTreeMap<Tuple, FlowId>,
@@ -40,16 +43,16 @@ struct Arrival {
     answered_by: Option<Hop>,
 }
 
-impl Crossings {
+impl CrossNodeFlows {
     pub fn note(&mut self, flow: &Flow, judgement: &Judgement) {
         let Some(first) = flow.requests().next() else { return };
-        if first.exit().is_some() && self.departures.len() < MOST_CROSSINGS {
+        if first.exit().is_some() && self.departures.len() < MOST_FLOWS {
             self.departures.entry(first.key()).or_insert(first.started());
         }
         if flow.client != Client::External {
             return;
         }
-        if self.arrivals.len() >= MOST_CROSSINGS && !self.arrivals.contains_key(&flow.id) {
+        if self.arrivals.len() >= MOST_FLOWS && !self.arrivals.contains_key(&flow.id) {
             self.overflowed = true;
             return;
         }
@@ -81,37 +84,38 @@ impl Crossings {
 }
 
 /// What one recording says of other nodes' packets.
-pub struct Survey {
+pub struct NodeTraffic {
     world: World,
-    crossings: Crossings,
-    /// Whether a packet that it did not see did not come.
+    flows: CrossNodeFlows,
+    /// Whether the recording saw every arrival, so that a packet that is missing from it never
+    /// arrived.
     complete: bool,
 }
 
-impl Survey {
-    pub(crate) fn new(world: World, crossings: Crossings, overflow: u64) -> Self {
-        let complete = overflow == 0 && !crossings.overflowed && sees_every_arrival(&world);
-        Self { world, crossings, complete }
+impl NodeTraffic {
+    pub(crate) fn new(world: World, flows: CrossNodeFlows, overflow: u64) -> Self {
+        let complete = overflow == 0 && !flows.overflowed && sees_every_arrival(&world);
+        Self { world, flows, complete }
     }
 
     pub fn was_too_long_to_join(&self) -> bool {
-        self.crossings.overflowed
+        self.flows.overflowed
     }
 }
 
 fn sees_every_arrival(world: &World) -> bool {
     let mut ways_in =
         world.host.links.values().filter(|link| link.role == Role::Outward && link.up);
-    world.last_loss.is_none()
+    world.gaps.iter().next().is_none()
         && world.hooks.contains(&Hook::Tc)
         && ways_in.all(|link| world.hooked.contains_key(&link.index))
 }
 
 struct Peer {
-    survey: Arc<Survey>,
+    traffic: Arc<NodeTraffic>,
     /// What to add to this node's clock to get the peer's.
     offset: i128,
-    by_shared_packet: bool,
+    clocks: ClockMatch,
 }
 
 /// The other nodes' recordings, as seen from one of them.
@@ -119,22 +123,22 @@ struct Peer {
 pub struct Peers(Vec<Peer>);
 
 impl Peers {
-    pub fn of(own: &Survey, all: &[Arc<Survey>]) -> Self {
-        let epoch = |survey: &Survey| {
-            i128::from(survey.world.run.wall_clock) - i128::from(survey.world.run.started.0)
+    pub fn of(own: &NodeTraffic, all: &[Arc<NodeTraffic>]) -> Self {
+        let epoch = |traffic: &NodeTraffic| {
+            i128::from(traffic.world.run.wall_clock) - i128::from(traffic.world.run.started.0)
         };
-        let peer = |survey: &Arc<Survey>| {
-            let back = || survey.crossings.offset_to(&own.crossings).map(|offset| -offset);
-            let shared = own.crossings.offset_to(&survey.crossings).or_else(back);
+        let peer = |traffic: &Arc<NodeTraffic>| {
+            let back = || traffic.flows.offset_to(&own.flows).map(|offset| -offset);
+            let shared = own.flows.offset_to(&traffic.flows).or_else(back);
             Peer {
-                survey: survey.clone(),
-                offset: shared.unwrap_or(epoch(own) - epoch(survey)),
-                by_shared_packet: shared.is_some(),
+                traffic: traffic.clone(),
+                offset: shared.unwrap_or(epoch(own) - epoch(traffic)),
+                clocks: shared.map_or(ClockMatch::WallClocks, |_| ClockMatch::SharedPacket),
             }
         };
         Self(
             all.iter()
-                .filter(|survey| survey.world.run.node != own.world.run.node)
+                .filter(|traffic| traffic.world.run.node != own.world.run.node)
                 .map(peer)
                 .collect(),
         )
@@ -147,11 +151,11 @@ impl Peers {
             .filter(|_| !self.0.is_empty());
         let Some((path, exit)) = left else { return judgement };
         let arrived = self.0.iter().find_map(|peer| {
-            let arrival = peer.survey.crossings.arrival_of(path.key(), exit.tuple())?;
+            let arrival = peer.traffic.flows.arrival_of(path.key(), exit.tuple())?;
             peer.was_recording(flow.started, flow.last_seen).then_some((peer, arrival))
         });
         let mut report = FlowReport::clone(&judgement.report);
-        let silent = report.cause == Some(Cause::NoReply) && report.outcome == Outcome::Unanswered;
+        let silent = report.cause.is_some_and(is_silence) && report.outcome == Outcome::Unanswered;
         let diagnosis = match arrived {
             Some((peer, arrival)) => {
                 join_hops(&mut report, &arrival.judgement.report);
@@ -177,7 +181,7 @@ impl Peers {
 
 impl Peer {
     fn name(&self) -> &str {
-        &self.survey.world.run.node
+        &self.traffic.world.run.node
     }
 
     fn clock(&self, time: Time) -> Time {
@@ -186,8 +190,8 @@ impl Peer {
 
     /// Whether its recording overlaps this time on our clock.
     fn was_recording(&self, from: Time, to: Time) -> bool {
-        self.survey.world.ready <= self.clock(to) + MARGIN
-            && self.clock(from) <= self.survey.world.now + MARGIN
+        self.traffic.world.ready <= self.clock(to) + MARGIN
+            && self.clock(from) <= self.traffic.world.now + MARGIN
     }
 
     /// Why a flow that reached the peer got no answer here.
@@ -201,71 +205,56 @@ impl Peer {
         let cause = there
             .diagnosis
             .as_deref()
-            .filter(|d| there.report.outcome.is_failure() && d.cause != Cause::NoReply);
+            .filter(|d| there.report.outcome.is_failure() && !is_silence(d.cause));
         if let Some(diagnosis) = cause {
             report.outcome = there.report.outcome;
-            let source = format!(
-                "from the recording of {}; {} sent it on correctly",
-                self.name(),
-                world.run.node
-            );
+            let source =
+                Note::FoundOnPeer { peer: self.name().into(), node: world.run.node.clone() };
             // It is the peer's fault, and lowers the peer's status.
             let scope =
                 if diagnosis.scope == Scope::Node { Scope::Network } else { diagnosis.scope };
-            return Some(diagnosis.clone().scope(scope).evidence([source]));
+            return Some(diagnosis.clone().scope(scope).notes([source]));
         }
         let exit = arrival.answered_by.as_ref().filter(|_| sees_every_arrival(world))?;
-        Some(lost("reply", exit, self.name(), &world.run.node))
+        Some(Diagnosis::of(LostBetweenNodes {
+            direction: Direction::Reply,
+            departure: Departure::by(exit),
+            from: self.name().into(),
+            to: world.run.node.clone(),
+            clocks: None,
+        }))
     }
 
     /// A flow that left for the peer while it was watching, and that it never saw.
     fn missed(&self, flow: &Flow, exit: &Hop, world: &World) -> Option<Diagnosis> {
-        let there = &self.survey.world;
+        let there = &self.traffic.world;
         let bound_for = exit.seen.packet.tunnel.map_or(exit.tuple().dst.ip(), |tunnel| tunnel.dst);
         let watched = |hop: &Hop| {
             there.ready + MARGIN <= self.clock(hop.time())
                 && self.clock(hop.time()) + MARGIN <= there.now
         };
-        let absent = self.survey.complete
+        let absent = self.traffic.complete
             && there.is_local(bound_for)
             && flow.requests().filter_map(Path::exit).any(watched)
             && Flow::would_follow_arrival(exit.tuple(), there);
-        let clocks =
-            if self.by_shared_packet { "a packet that both saw" } else { "their wall clocks" };
-        let overlap = format!("the recordings lost no events, and overlap by {clocks}");
-        absent.then(|| lost("packet", exit, &world.run.node, self.name()).evidence([overlap]))
+        absent.then(|| {
+            Diagnosis::of(LostBetweenNodes {
+                direction: Direction::Request,
+                departure: Departure::by(exit),
+                from: world.run.node.clone(),
+                to: self.name().into(),
+                clocks: Some(self.clocks),
+            })
+        })
     }
 }
 
-fn lost(what: &str, exit: &Hop, from: &str, to: &str) -> Diagnosis {
-    let tuple = exit.tuple();
-    let (outer, filter) = match exit.seen.packet.tunnel {
-        Some(tunnel) => match tunnel.port {
-            Some(port) => {
-                (format!("{} on UDP port {port}", tunnel.kind), format!("udp port {port}"))
-            }
-            None => (tunnel.kind.to_string(), format!("host {}", tunnel.dst)),
-        },
-        None => (
-            format!("{} port {}", tuple.proto, tuple.dst.port()),
-            format!("host {}", tuple.dst.ip()),
-        ),
-    };
-    Diagnosis::new(
-        Cause::LostBetweenNodes,
-        format!("the network from {from} to {to} loses {outer}"),
-        format!(
-            "the {what} {tuple} left {from} by {}, and never arrived on {to}",
-            exit.interface()
-        ),
-        format!("the network to carry {outer} between the nodes"),
-    )
-    .next(format!(
-        "tcpdump -ni any {filter}  # on what lies between {from} and {to}, such as a security group"
-    ))
+fn is_silence(cause: Cause) -> bool {
+    cause.traits().sign == Sign::Silence
 }
 
-/// Each node times its own hops. The way out and the way back are taken to be equally long.
+/// Adds the other node's hops to a flow. Each node has its own clock, so the way out and the way
+/// back are assumed to take equally long.
 fn join_hops(here: &mut FlowReport, there: &FlowReport) {
     let left = here.hops.last().map_or(0, |hop| hop.ns);
     let round_trip = here

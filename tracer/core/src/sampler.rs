@@ -1,7 +1,8 @@
 //! Chooses what a flight recorder keeps: the node's changes, and examples of each kind of flow.
 //!
-//! What became of a flow is known only seconds after its first packet. So every observation waits
-//! that long in a line, and a flow's are dropped at its end unless the flow has been chosen by then.
+//! A flow's outcome is known only seconds after its first packet. So every observation waits that
+//! long in a queue, and a flow's observations are discarded at the end of it unless the flow has
+//! been chosen by then.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -15,18 +16,18 @@ use crate::{
         cause::Cause,
         net::{FlowId, SocketId, Time},
         observation::Observation,
-        report::{ClientKind, FlowReport, Outcome, Turn},
+        report::{ClientKind, FlowReport, Outcome, Transition},
     },
 };
 
 const DELAY: Duration = Duration::from_secs(5);
-const LONGEST_LINE: usize = 100_000;
+const MAX_QUEUED: usize = 100_000;
 /// In each period, this many failures and one other flow are kept for each address, kind of client
 /// and cause.
 const FAILURES: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(10);
 const MOST_KINDS: usize = 1000;
-/// A flow that lives on is no better an example for it.
+/// The longest time for which a chosen flow is recorded.
 const FOLLOWED_FOR: Duration = Duration::from_secs(60);
 const IDLE_TICK: Duration = Duration::from_millis(500);
 const CAVEAT: &str = "most flows: a flight recorder keeps examples, so its counts are too low";
@@ -35,29 +36,30 @@ const CAVEAT: &str = "most flows: a flight recorder keeps examples, so its count
 enum Owner {
     Node,
     Flow(FlowId),
-    /// A call may come before its flow.
+    /// A socket, for a call that comes before its flow exists.
     Socket(SocketId),
 }
 
 #[derive(Default)]
 pub struct Sampler {
-    line: VecDeque<(Time, Owner, Observation)>,
+    queue: VecDeque<(Time, Owner, Observation)>,
     chosen: BTreeMap<Owner, Time>,
     kinds: BTreeMap<(SocketAddr, ClientKind, Outcome, Option<Cause>), u32>,
     period_began: Time,
     now: Time,
-    /// Observations up to this time have left the line.
+    /// The time up to which observations have left the queue.
     released: Time,
-    /// Something must be on disk at once.
+    /// Whether the queue must be written at once, as when a finding is raised.
     urgent: bool,
-    /// Examples of retries would be too large a share of all examples, unless they are a finding.
+    /// Whether retried flows are recorded. That is so only while they are a finding, because
+    /// otherwise they would be too large a share of the examples.
     wants_retries: bool,
     last_tick: Time,
     ticks_matter: bool,
 }
 
 impl Sampler {
-    /// `flow` is the one that the engine found it to concern.
+    /// Queues an observation. `flow` is the flow that the engine matched it to.
     pub fn push(&mut self, observation: Observation, flow: Option<FlowId>) {
         let owner = match (&observation, flow) {
             (_, Some(flow)) => Owner::Flow(flow),
@@ -66,7 +68,8 @@ impl Sampler {
                 Observation::Packet(_)
                 | Observation::Socket(_)
                 | Observation::Probe(_)
-                | Observation::ProbeEnded { .. },
+                | Observation::ProbeEnded { .. }
+                | Observation::Repeats(_),
                 None,
             ) => return,
             _ => Owner::Node,
@@ -74,21 +77,20 @@ impl Sampler {
         match observation {
             Observation::Tick(time) => self.now = time,
             Observation::Ready { time, .. } => {
-                self.line.push_back((time, owner, Observation::Blind(CAVEAT.into())));
+                self.queue.push_back((time, owner, Observation::Blind(CAVEAT.into())));
                 (self.now, self.urgent) = (time, true);
             }
             _ => {}
         }
-        self.line.push_back((self.now, owner, observation));
+        self.queue.push_back((self.now, owner, observation));
     }
 
     pub fn note(&mut self, output: &Output, engine: &Engine) {
         match output {
             Output::Flow(flow) | Output::Control(flow) => self.consider(flow, engine),
-            Output::Finding(finding) => self.urgent |= finding.change == Turn::Raised,
-            Output::Standing(standing) => {
-                self.wants_retries =
-                    standing.verdict.findings.iter().any(|finding| finding.retried);
+            Output::Finding(finding) => self.urgent |= finding.change == Transition::Raised,
+            Output::Status(status) => {
+                self.wants_retries = status.verdict.findings.iter().any(|finding| finding.retried);
             }
             Output::Verdict(_) => self.urgent = true,
             Output::Start(_) | Output::Query(_) | Output::Counted(_) | Output::Repeated(..) => {}
@@ -115,10 +117,11 @@ impl Sampler {
             return;
         }
         *count += 1;
-        // Its beginning has gone, so it is recorded like a connection from before the run.
+        // Its first packets have been discarded, so it is recorded like a connection from before
+        // the run.
         if !self.chosen.contains_key(&Owner::Flow(flow.id)) && flow.started <= self.released {
             let known = Observation::Connections(engine.connection(flow.id).into_iter().collect());
-            self.line.push_front((self.released, Owner::Node, known));
+            self.queue.push_front((self.released, Owner::Node, known));
         }
         self.choose(flow.id, engine);
     }
@@ -131,9 +134,9 @@ impl Sampler {
     /// The next observation to record, if one is due.
     pub fn poll(&mut self, engine: &Engine) -> Option<Observation> {
         loop {
-            let at_once = self.urgent || self.line.len() > LONGEST_LINE;
+            let at_once = self.urgent || self.queue.len() > MAX_QUEUED;
             let Some((time, owner, observation)) =
-                self.line.pop_front_if(|(time, ..)| at_once || self.now - *time >= DELAY)
+                self.queue.pop_front_if(|(time, ..)| at_once || self.now - *time >= DELAY)
             else {
                 self.urgent = false;
                 return None;
@@ -147,7 +150,7 @@ impl Sampler {
                 (Owner::Node, _) => true,
                 _ if self.chosen.contains_key(&owner) => true,
                 (Owner::Flow(flow), _)
-                    if engine.is_undecided(flow) && self.chosen.len() < LONGEST_LINE =>
+                    if engine.is_undecided(flow) && self.chosen.len() < MAX_QUEUED =>
                 {
                     self.choose(flow, engine);
                     true

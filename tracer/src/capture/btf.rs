@@ -1,4 +1,4 @@
-//! Looks up members and enums in BTF, where it lies.
+//! Looks up members and enums in BTF, without copying it.
 //!
 //! The crates for this build every type in memory, which costs most of the start, and cannot read a
 //! module's BTF, whose names go on from the kernel's.
@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use zerocopy::{FromBytes, Immutable, KnownLayout, native_endian::U32};
 
 const MAGIC: u16 = 0xeb9f;
-/// Of anonymous members within each other, and of typedefs of typedefs.
+/// The deepest nesting of anonymous members, and of typedefs.
 const MAX_DEPTH: usize = 16;
 
 mod kind {

@@ -19,13 +19,14 @@ use aya::{
 use super::program;
 
 const CALLS: [&str; 4] = ["c4", "c6", "s4", "s6"];
-/// A link never replaces another program, whatever the mode says.
+/// The mode of attachment. A link never replaces another program, whatever the mode says.
 const MODE: CgroupAttachMode = CgroupAttachMode::Single;
 
 pub struct CgroupHooks {
     top: PathBuf,
     _links: (Vec<CgroupSockAddrLink>, SockOpsLink),
-    /// By inode, since a cgroup may be removed and made again under the same name.
+    /// The hooks on each child cgroup, by its inode, since a cgroup may be removed and made again
+    /// under the same name.
     children: BTreeMap<u64, Vec<CgroupSockAddrLink>>,
 }
 

@@ -31,12 +31,12 @@ const ANY_PORT: u16 = 0;
 
 type TargetBytes = [u8; size_of::<Target>()];
 /// A map, and what has been written to it.
-type Mirrored<Map, Key> = (Map, BTreeMap<Key, u8>);
+type CachedMap<Map, Key> = (Map, BTreeMap<Key, u8>);
 
 pub struct FilterMaps {
-    targets: Mirrored<LpmTrie<MapData, TargetBytes, u8>, (Ipv6Net, u16)>,
-    sources: Mirrored<LpmTrie<MapData, Address, u8>, Ipv6Net>,
-    namespaces: Mirrored<HashMap<MapData, u64, u8>, NetnsId>,
+    targets: CachedMap<LpmTrie<MapData, TargetBytes, u8>, (Ipv6Net, u16)>,
+    sources: CachedMap<LpmTrie<MapData, Address, u8>, Ipv6Net>,
+    namespaces: CachedMap<HashMap<MapData, u64, u8>, NetnsId>,
 }
 
 impl FilterMaps {
@@ -67,7 +67,7 @@ impl FilterMaps {
         })
     }
 
-    /// It takes as long as the cluster is large.
+    /// Writes the destinations to follow. The time that this takes grows with the cluster.
     pub fn set_targets(&mut self, filter: &Filter, cluster: &Cluster, host: &Host) -> Result<()> {
         let (map, installed) = &mut self.targets;
         let targets =

@@ -4,14 +4,13 @@ use std::{collections::BTreeMap, fs, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use nix::time::{ClockId, clock_getres};
+use tracer_core::datapath::Switch;
 use tracer_ebpf::settings::Offsets;
 
 use super::btf::Btf;
 use crate::host::netns::{self, Identity};
 
 pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
-/// The one module on a node's datapath that has reasons of its own.
-const OVS_MODULE: &str = "openvswitch";
 
 /// Empty on a kernel that gives no reasons.
 pub type DropReasons = BTreeMap<u32, String>;
@@ -46,10 +45,13 @@ impl Kernel {
         if reasons.keys().all(|value| *value > u16::MAX.into()) {
             reasons.clear();
         }
-        if let Ok(module) = fs::read(path.with_file_name(OVS_MODULE))
-            && !reasons.is_empty()
-        {
-            reasons.extend(btf.module(&module).iter().flat_map(drop_reasons));
+        if !reasons.is_empty() {
+            // A software switch's module has reasons of its own.
+            let modules =
+                Switch::all().flat_map(|switch| fs::read(path.with_file_name(switch.module)));
+            for module in modules {
+                reasons.extend(btf.module(&module).iter().flat_map(drop_reasons));
+            }
         }
         Ok(Self { offsets, drop_reasons: reasons, identity })
     }

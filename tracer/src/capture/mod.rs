@@ -1,10 +1,11 @@
-//! Loads and attaches the kernel programs, and turns their records into observations.
+//! Loads and attaches the kernel programs. [`Events`] turns their records into observations.
 
 mod btf;
 mod cgroup;
 mod clsact;
 mod counters;
 mod decode;
+mod events;
 mod filter;
 mod kernel;
 mod names;
@@ -20,19 +21,19 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
-    maps::{Array, Map, MapData, RingBuf},
+    maps::{Array, Map},
     programs::{Program, RawTracePoint, Xdp, XdpMode},
 };
-use aya_log::EbpfLogger;
+pub use events::Events;
 pub use kernel::KERNEL_BTF;
 pub use privileges::check_privileges;
 pub use probes::Probes;
 pub use tc::TcMode;
-use tokio::io::{Interest, unix::AsyncFd};
 use tracer_core::model::{
     host::Host,
+    mode::Mode,
     net::Protocol,
-    observation::{Counters, Hook, Observation},
+    observation::{Hook, Observation},
 };
 use tracer_ebpf::{
     packet::{TCP, UDP},
@@ -41,10 +42,7 @@ use tracer_ebpf::{
 };
 use zerocopy::IntoBytes;
 
-use self::{
-    cgroup::CgroupHooks, counters::CounterMaps, decode::decode, filter::FilterMaps, kernel::Kernel,
-    names::Names, tc::TcHooks,
-};
+use self::{cgroup::CgroupHooks, filter::FilterMaps, kernel::Kernel, names::Names, tc::TcHooks};
 use crate::host::{self, netns::Identity};
 
 const NO_MAPS: &str =
@@ -52,7 +50,7 @@ const NO_MAPS: &str =
 
 pub struct Config {
     pub btf: PathBuf,
-    /// In place of the built-in object.
+    /// An eBPF object to load in place of the built-in one.
     pub object: Option<PathBuf>,
     pub cgroup: Option<PathBuf>,
     pub xdp: Vec<String>,
@@ -62,36 +60,14 @@ pub struct Config {
     pub proto: Option<Protocol>,
     /// Keep packets' headers, and this many bytes of payload.
     pub snaplen: Option<u16>,
-    pub budget: Budget,
-}
-
-/// How much a run may cost.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Budget {
-    /// Someone is waiting for it, and wants every flow.
-    Trace,
-    /// It is always on.
-    Monitor,
-}
-
-impl Budget {
-    fn ring_bytes(self) -> u32 {
-        if self == Self::Trace { 16 << 20 } else { 4 << 20 }
-    }
-
-    fn flood_burst(self) -> u32 {
-        if self == Self::Trace { 16_384 } else { 256 }
-    }
+    pub mode: Mode,
 }
 
 /// Every hook detaches when this is dropped.
 pub struct Capture {
     ebpf: Ebpf,
-    ring: AsyncFd<RingBuf<MapData>>,
-    logger: Option<EbpfLogger<&'static dyn log::Log>>,
-    names: Names,
+    has_drop_reasons: bool,
     pub filter: FilterMaps,
-    counters: CounterMaps,
     pub probes: Probes,
     tc: Option<TcHooks>,
     cgroup: Option<CgroupHooks>,
@@ -103,7 +79,8 @@ pub struct Capture {
 
 impl Capture {
     /// Loads the maps. Nothing is attached yet.
-    pub fn load(config: &Config) -> Result<Self> {
+    pub fn load(config: &Config) -> Result<(Self, Events)> {
+        let is_monitor = config.mode.is_monitor();
         let kernel = Kernel::read(&config.btf)?;
         let mut tunnel_ports = TunnelPorts::USUAL;
         let unusual =
@@ -122,8 +99,8 @@ impl Capture {
             drop_reasons: (!kernel.drop_reasons.is_empty()).into(),
             netns_cookies: (kernel.identity == Identity::Cookie).into(),
             epoch_bits: kernel::epoch_bits()?,
-            flood_burst: config.budget.flood_burst(),
-            every_fin: (config.budget == Budget::Trace).into(),
+            flood_burst: if is_monitor { 256 } else { 16_384 },
+            every_fin: (!is_monitor).into(),
             logs: logs.into(),
         };
         let log_level = if logs { log::Level::Debug as u8 } else { 0 };
@@ -137,7 +114,7 @@ impl Capture {
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .verifier_log_level(verbosity)
-            .map_max_entries("EVENTS", config.budget.ring_bytes())
+            .map_max_entries("EVENTS", if is_monitor { 4 << 20 } else { 16 << 20 })
             .override_global("SETTINGS", settings.as_bytes(), true)
             .override_global(aya_log::LEVEL, &log_level, true)
             .load(&object)
@@ -147,22 +124,19 @@ impl Capture {
         for (number, name) in kernel.drop_reasons.range(..MARKED_REASONS) {
             harmless.set(*number, u8::from(tracer_core::is_always_harmless(name)), 0)?;
         }
-        let ring = take_map(&mut ebpf, "EVENTS")?;
-        // SAFETY: the ring owns its descriptor, and keeps it open until it is dropped.
-        let ring = unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }?;
-        Ok(Self {
-            logger: logs.then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
-            ring,
+        let has_drop_reasons = !kernel.drop_reasons.is_empty();
+        let events = Events::take(&mut ebpf, Names::new(kernel.drop_reasons, &config.btf), logs)?;
+        let capture = Self {
+            has_drop_reasons,
             filter: FilterMaps::take(&mut ebpf)?,
             probes: Probes::take(&mut ebpf)?,
-            counters: CounterMaps::take(&mut ebpf)?,
-            names: Names::new(kernel.drop_reasons, &config.btf),
             identity: kernel.identity,
             tc: None,
             cgroup: None,
             hooks: Vec::new(),
             ebpf,
-        })
+        };
+        Ok((capture, events))
     }
 
     /// A hook that fails lowers what can be said. Only `--xdp`, which was asked for, must work.
@@ -176,7 +150,7 @@ impl Capture {
             true => Err(anyhow!("--disable-hook turns it off")),
             false => Ok(()),
         };
-        let reasons = if self.names.has_reasons() { "with" } else { "without" };
+        let reasons = if self.has_drop_reasons { "with" } else { "without" };
         let drops = wanted(Hook::Drop)
             .and_then(|()| self.attach_tracepoint("viptrace_drop", "kfree_skb"))
             .map(|name| format!("{name}, {reasons} reasons"));
@@ -193,7 +167,7 @@ impl Capture {
         });
         let cgroup =
             wanted(Hook::Cgroup).and_then(|()| self.attach_cgroup(config.cgroup.as_deref()));
-        if drops.is_ok() && !self.names.has_reasons() {
+        if drops.is_ok() && !self.has_drop_reasons {
             observations.push(Observation::Blind("why the kernel drops a packet, since it gives no reasons: a cause goes by the dropping function, and may be vaguer".into()));
         }
         self.hooks = vec![(Hook::Cgroup, cgroup), (Hook::Tc, tc)];
@@ -242,48 +216,16 @@ impl Capture {
         self.tc.as_mut().map(|tc| tc.follow(&mut self.ebpf, host, false)).unwrap_or_default()
     }
 
-    /// Follows cgroups and modules, and keeps the tc hooks first.
+    /// Follows cgroups, and keeps the tc hooks first.
     pub fn upkeep(&mut self, host: &Host) -> Vec<Observation> {
         if let Some(cgroup) = &mut self.cgroup {
             cgroup.follow_children(&mut self.ebpf);
         }
-        self.names.follow_modules();
         if self.tc.as_ref().is_some_and(TcHooks::is_due) {
             self.follow_links(host)
         } else {
             Vec::new()
         }
-    }
-
-    /// Waits until the ring may have a record.
-    pub async fn stirred(&self) -> std::io::Result<()> {
-        self.ring.readable().await?.clear_ready();
-        Ok(())
-    }
-
-    /// Adds the ring's next few records, and says whether that was all.
-    pub fn drain(&mut self, observations: &mut Vec<Observation>) -> bool {
-        /// Few enough to stay in the processor's cache.
-        const BATCH: usize = 256;
-        if let Some(logger) = &mut self.logger {
-            logger.flush();
-        }
-        for _ in 0..BATCH {
-            let Some(record) = self.ring.get_mut().next() else { return true };
-            observations.extend(decode(&self.names, &record));
-        }
-        false
-    }
-
-    pub fn counters(&mut self) -> Result<Counters> {
-        self.counters.read(&self.names)
-    }
-
-    /// A sentence, if requests have been left out since the last call.
-    pub fn flood(&mut self) -> Result<Option<Observation>> {
-        const FLOOD: &str = "some flows to an address whose packets were dropped in a flood: \
-            every drop is counted, but only some of those flows";
-        Ok(self.counters.has_left_out()?.then(|| Observation::Blind(FLOOD.into())))
     }
 }
 

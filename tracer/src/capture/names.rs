@@ -13,7 +13,7 @@ use std::{
 use super::kernel::{DropReasons, Kernel};
 
 const RECHECK_MODULES: Duration = Duration::from_secs(2);
-/// No function is longer. An address further on belongs to code that was loaded since.
+/// The size of the longest function. An address further on belongs to code that was loaded since.
 const LONGEST_FUNCTION: u64 = 64 << 10;
 
 /// The kernel's functions by address. Empty where it hides its addresses.
@@ -21,7 +21,7 @@ const LONGEST_FUNCTION: u64 = 64 << 10;
 struct Symbols {
     /// Each address, and where its name begins in `names`. As halves, an address needs no padding.
     starts: Vec<([u32; 2], u32)>,
-    /// A line each. One string is a fifth of the size of a string for each.
+    /// The functions' names, one to a line. One string is a fifth of the size of a string for each.
     names: String,
 }
 
@@ -79,7 +79,8 @@ impl Names {
         }
     }
 
-    /// A monitor often starts before the CNI has loaded its modules.
+    /// Reads the names again if a module has been loaded. A monitor often starts before the CNI has
+    /// loaded its modules.
     pub fn follow_modules(&mut self) {
         if let Some(Ok((kernel, symbols))) =
             self.newer.take_if(|reading| reading.is_finished()).map(JoinHandle::join)
@@ -98,7 +99,7 @@ impl Names {
         }
     }
 
-    pub fn has_reasons(&self) -> bool {
+    fn has_reasons(&self) -> bool {
         !self.reasons.is_empty()
     }
 

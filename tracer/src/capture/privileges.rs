@@ -18,7 +18,7 @@ enum Capability {
 /// `CAP_SYS_ADMIN` enters pods' namespaces, and covers `CAP_BPF` and `CAP_PERFMON` as well.
 const NEEDED: [Capability; 2] = [Capability::NetAdmin, Capability::SysAdmin];
 
-/// A run goes on without these, and cannot see this.
+/// The optional capabilities, each with what a run cannot see without it.
 const HELPFUL: [(Capability, &str); 4] = [
     (Capability::SysPtrace, "pods that are not in /run/netns"),
     (Capability::SysChroot, "firewall rules under --host-root"),

@@ -19,7 +19,7 @@ impl Probes {
         Ok(Self(Arc::new(Mutex::new(take_map(ebpf, "PROBES")?))))
     }
 
-    /// The oldest are forgotten.
+    /// Marks a socket as a probe's. The map forgets the oldest.
     pub fn announce(&self, socket: SocketId) -> Result<()> {
         Ok(self.0.lock().expect("no holder of this lock panics").insert(socket.0, 1, 0)?)
     }

@@ -22,7 +22,8 @@ use tracer_core::model::{
 use super::{brief, clsact::Clsact, program};
 use crate::host::{self, notifications::Notifications, programs, traffic_control::Side};
 
-/// The bandwidth plugin fails if it finds a clsact qdisc on a pod's new veth.
+/// The time to wait before attaching by clsact to a pod's new veth. The bandwidth plugin fails if
+/// it finds a clsact qdisc there.
 const CNI_SETTLES: Duration = Duration::from_secs(3);
 const RECHECK: Duration = Duration::from_secs(2);
 

@@ -24,7 +24,7 @@ const ENDPOINTS_TRIED: usize = 8;
 /// The credentials, and each address that they may be used at.
 #[derive(Clone)]
 pub struct Access {
-    /// `--api-server` first.
+    /// The addresses to try, with `--api-server` first.
     routes: Vec<Config>,
     /// The API Service's endpoints, as last known.
     endpoints: Arc<Mutex<Vec<SocketAddr>>>,
@@ -79,7 +79,7 @@ impl Access {
         self.endpoints.lock().expect("no holder of this lock panics").clone()
     }
 
-    /// Each call reads the token anew.
+    /// Connects to the API server. Each call reads the token again.
     pub async fn connect(&self) -> Result<Connection> {
         let mut failures = Vec::new();
         let mut found = None;

@@ -21,13 +21,14 @@ use super::{
     objects::{Kind, Object},
     saved::StateDir,
     store::Store,
-    watch::{self, KINDS, News},
+    watch::{self, KINDS, WatchEvent},
 };
 use crate::background::{self, jittered};
 
-/// Changes that come together are passed on together.
+/// The time for which changes are collected, so that they are sent as one update.
 const BATCH: Duration = Duration::from_millis(200);
-/// A run begins without the API's state if listing takes longer, and takes it up when it comes.
+/// The longest wait for the first list. After it a run begins without the API's state, and takes
+/// that up when it comes.
 const FIRST_LIST: Duration = Duration::from_secs(20);
 const SAVE_EVERY: Duration = Duration::from_secs(30);
 const RETRY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(8)];
@@ -39,47 +40,50 @@ pub fn follow(access: Access, node: String, folder: Option<StateDir>) -> Result<
         let last = folder.as_ref().and_then(StateDir::load);
         last.iter().for_each(|(state, _)| access.learn_endpoints(state));
         access.set_endpoints(folder.iter().flat_map(StateDir::api_endpoints).collect());
-        Follower { access, node, folder, updates, last, told: None, saved: None }.run()
+        ApiWatcher { access, node, folder, updates, last, last_sent: None, saved: None }.run()
     })?;
     Ok(receiver)
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Told {
+enum Freshness {
     Current,
     Old,
 }
 
-struct Follower {
+struct ApiWatcher {
     access: Access,
     node: String,
     folder: Option<StateDir>,
     updates: Sender<Update>,
     /// The state, and when it was last known to be current.
     last: Option<(ClusterState, SystemTime)>,
-    told: Option<Told>,
+    last_sent: Option<Freshness>,
     /// When the state was saved, and whether it has changed since.
     saved: Option<(Instant, bool)>,
 }
 
 /// What one connection has listed, and what of that has not been passed on yet.
 #[derive(Default)]
-struct Mirror {
+struct WatchCache {
     store: Store,
-    heard_of: BTreeSet<Kind>,
+    listed_kinds: BTreeSet<Kind>,
     relisted: bool,
     kinds: BTreeSet<Kind>,
     services: BTreeSet<Name>,
 }
 
-impl Follower {
+impl ApiWatcher {
     async fn run(mut self) {
         let [shortest, longest] = RETRY;
         let mut pause = shortest;
         loop {
             let began = Instant::now();
             let Err(error) = self.stay_connected().await;
-            self.tell_old(&format!("the API server cannot be reached: {}", access::reason(&error)));
+            self.report_stale(&format!(
+                "the API server cannot be reached: {}",
+                access::reason(&error)
+            ));
             pause = if began.elapsed() > 4 * longest { shortest } else { (pause * 2).min(longest) };
             sleep(jittered(pause)).await;
         }
@@ -87,20 +91,21 @@ impl Follower {
 
     async fn stay_connected(&mut self) -> Result<Infallible> {
         let Connection { client, from } = self.access.connect().await?;
-        let (mut news, mut mirror) = (watch::everything(&client, &self.node), Mirror::default());
+        let (mut events, mut cache) =
+            (watch::everything(&client, &self.node), WatchCache::default());
         let mut due = Some(tokio::time::Instant::now() + FIRST_LIST);
         loop {
             let next = match due {
-                // Under a steady stream, there is always news before the time is up.
+                // Under a steady stream of events, the timeout alone would never fire.
                 Some(time) if time <= tokio::time::Instant::now() => None,
-                Some(time) => timeout_at(time, news.next()).await.ok(),
-                None => Some(news.next().await),
+                Some(time) => timeout_at(time, events.next()).await.ok(),
+                None => Some(events.next().await),
             };
-            match (next, mirror.is_whole()) {
+            match (next, cache.is_whole()) {
                 (Some(next), was_whole) => {
-                    mirror.apply(next.context("the watches ended")??);
+                    cache.apply(next.context("the watches ended")??);
                     let soon = tokio::time::Instant::now() + BATCH * u32::from(was_whole);
-                    due = if mirror.is_whole() {
+                    due = if cache.is_whole() {
                         due.filter(|_| was_whole).or(Some(soon))
                     } else {
                         due
@@ -109,22 +114,23 @@ impl Follower {
                 (None, is_whole) => {
                     due = None;
                     match is_whole {
-                        true => self.pass_on(&mut mirror, &from),
-                        false => self.tell_old(&format!("{from} is slow to list")),
+                        true => self.send_update(&mut cache, &from),
+                        false => self.report_stale(&format!("{from} is slow to list")),
                     }
                 }
             }
         }
     }
 
-    fn pass_on(&mut self, mirror: &mut Mirror, from: &str) {
-        if !mirror.store.knows(Kind::Service) {
-            return self.tell_old(&format!(
+    fn send_update(&mut self, cache: &mut WatchCache, from: &str) {
+        if !cache.store.knows(Kind::Service) {
+            return self.report_stale(&format!(
                 "{from} does not let these credentials list and watch Services"
             ));
         }
-        let is_whole = std::mem::take(&mut mirror.relisted) || self.told != Some(Told::Current);
-        let change = mirror.take_change();
+        let is_whole =
+            std::mem::take(&mut cache.relisted) || self.last_sent != Some(Freshness::Current);
+        let change = cache.take_change();
         let changed = is_whole || change != ClusterChange::default();
         let (state, update) = match self.last.take().filter(|_| !is_whole) {
             Some((mut state, _)) => {
@@ -132,17 +138,17 @@ impl Follower {
                 (state, Update::Change(change))
             }
             None => {
-                let state = mirror.state(from);
+                let state = cache.state(from);
                 (state.clone(), Update::Whole(state))
             }
         };
         self.save(&state, changed);
-        if self.told.replace(Told::Current) == Some(Told::Old) {
-            tracing::info!(target: crate::NEWS, "cluster state is current again, from {from}");
+        if self.last_sent.replace(Freshness::Current) == Some(Freshness::Old) {
+            tracing::info!(target: crate::output::log::ALWAYS_SHOWN, "cluster state is current again, from {from}");
         }
         self.last = Some((state, SystemTime::now()));
         if changed {
-            // Nobody listens only when the run is over.
+            // Sending fails only when the run is over.
             let _ = self.updates.send(update);
         }
     }
@@ -164,22 +170,22 @@ impl Follower {
         });
     }
 
-    fn tell_old(&mut self, why: &str) {
-        if self.told.replace(Told::Old) != Some(Told::Old) {
+    fn report_stale(&mut self, why: &str) {
+        if self.last_sent.replace(Freshness::Old) != Some(Freshness::Old) {
             tracing::warn!("{why}");
             let _ = self.updates.send(Update::Whole(super::old_state(self.last.take(), Some(why))));
         }
     }
 }
 
-impl Mirror {
+impl WatchCache {
     fn is_whole(&self) -> bool {
-        self.heard_of.len() == KINDS.len()
+        self.listed_kinds.len() == KINDS.len()
     }
 
-    fn apply(&mut self, news: News) {
-        match news {
-            News::Listed(kind, objects) => {
+    fn apply(&mut self, event: WatchEvent) {
+        match event {
+            WatchEvent::Listed(kind, objects) => {
                 let first_or_wide =
                     !self.store.knows(kind) || matches!(kind, Kind::Service | Kind::EndpointSlice);
                 let ranges = |store: &Store| (kind == Kind::ServiceCIDR).then(|| store.ranges());
@@ -187,24 +193,24 @@ impl Mirror {
                 self.store.replace(kind, objects);
                 self.relisted |= first_or_wide || ranges(&self.store) != before;
                 self.kinds.insert(kind);
-                self.heard_of.insert(kind);
+                self.listed_kinds.insert(kind);
             }
-            News::Denied(kind) => {
+            WatchEvent::Denied(kind) => {
                 self.relisted |= self.store.knows(kind);
                 self.store.forget(kind);
-                self.heard_of.insert(kind);
+                self.listed_kinds.insert(kind);
             }
             // Most changes to an object are to fields that do not matter here.
-            News::Applied(object) if self.store.holds(&object) => {}
-            News::Applied(object) => {
+            WatchEvent::Applied(object) if self.store.holds(&object) => {}
+            WatchEvent::Applied(object) => {
                 self.touch(&object);
                 self.store.extend([object]);
             }
-            News::Deleted(object) => {
+            WatchEvent::Deleted(object) => {
                 self.touch(&object);
                 self.store.remove(&object);
             }
-            News::Alive => {}
+            WatchEvent::Alive => {}
         }
     }
 

@@ -4,7 +4,6 @@ pub mod access;
 mod file;
 mod live;
 mod objects;
-pub mod publish;
 mod saved;
 mod store;
 #[cfg(test)]
@@ -28,6 +27,7 @@ use tracer_core::model::{
     service::{API_PORT, Name, Service, ServicePort},
 };
 
+pub use self::watch::list_in_pages;
 use self::{
     access::Access,
     saved::{StateDir, unix_seconds},
@@ -143,7 +143,8 @@ fn version(path: &Path) -> Option<(SystemTime, u64)> {
     Some((meta.modified().ok()?, meta.len()))
 }
 
-/// The best that there is without current state: the last, or else what the environment says.
+/// Returns the best state there is while the API is away: the last one read, or else what the
+/// environment says.
 fn old_state(last: Option<(ClusterState, SystemTime)>, why: Option<&str>) -> ClusterState {
     let mut state = match last {
         Some((state, time)) => state.aged(unix_seconds(time), unix_seconds(SystemTime::now())),

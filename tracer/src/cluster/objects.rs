@@ -48,7 +48,7 @@ pub enum Object {
         service: Name,
         endpoints: Box<[Endpoint]>,
     },
-    /// None if it has finished, and its address may be another pod's.
+    /// A pod. None if it has finished, since its address may be another pod's by now.
     Pod(Name, Option<Arc<Pod>>),
     Node(Box<Node>),
     Policy(Box<Policy>),
@@ -92,7 +92,7 @@ impl Object {
         }
     }
 
-    /// What tells it from others of its kind.
+    /// The object's identity among the objects of its kind.
     pub fn identity(&self) -> String {
         match self {
             Self::Slice { id, service, .. } => format!("{service} {id}"),
@@ -103,7 +103,7 @@ impl Object {
         }
     }
 
-    /// The Service that it is, or is part of.
+    /// The Service that the object is, or that it is an EndpointSlice of.
     pub fn service(&self) -> Option<&Name> {
         match self {
             Self::Service(service) => Some(&service.name),

@@ -11,12 +11,14 @@ use std::{
 use anyhow::{Context, Result};
 use tracer_core::model::cluster::{ClusterState, Origin};
 
+use crate::record;
+
 /// A cluster file's text, as it was given.
 const FROM_FILE: &str = "cluster.txt";
 /// What the API said, in compact form. Its modification time is when that last held.
 const FROM_API: &str = "api.json";
 
-/// The way back in when the API's VIP is broken: an address and port a line.
+/// The file of the API server's own endpoints, one to a line, for when its VIP is broken.
 const API_ENDPOINTS: &str = "api-endpoints.txt";
 
 #[derive(Clone)]
@@ -39,7 +41,7 @@ impl StateDir {
 
     /// Whether it was saved.
     pub fn save_state(&self, state: &ClusterState) -> bool {
-        self.save(FROM_API, || Ok(serde_json::to_vec(state)?))
+        self.save(FROM_API, || Ok(record::state::to_json(state)?))
     }
 
     pub fn save_api_endpoints(&self, endpoints: &[SocketAddr]) {
@@ -96,6 +98,30 @@ fn read(path: &Path) -> Result<ClusterState> {
     if path.ends_with(FROM_FILE) {
         super::file::parse(&text)
     } else {
-        Ok(serde_json::from_str(&text)?)
+        Ok(record::state::from_json(&text)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A folder as the first release left it, after a run from a file and one from the API.
+    const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/state");
+
+    #[test]
+    fn a_state_folder_of_the_first_release_opens_whole() {
+        let folder = StateDir(RELEASED.into());
+        let [from_api, from_file] =
+            [FROM_API, FROM_FILE].map(|name| read(&folder.0.join(name)).unwrap());
+        assert_eq!(from_api.services.as_ref().map(Vec::len), Some(4));
+        assert_eq!(
+            (&from_api.services, &from_api.policies),
+            (&from_file.services, &from_file.policies)
+        );
+        assert_eq!(folder.load().unwrap().0.services, from_api.services);
+        assert_eq!(folder.api_endpoints().len(), 2);
+        let saved_again = record::state::to_json(&from_api).unwrap();
+        assert_eq!(saved_again, fs::read(folder.0.join(FROM_API)).unwrap());
     }
 }

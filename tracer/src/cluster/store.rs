@@ -15,7 +15,7 @@ use super::objects::{Kind, Object};
 pub struct Store(BTreeMap<Kind, BTreeMap<Box<str>, Object>>);
 
 impl Store {
-    /// Says that there is none of this kind, but for those that are added.
+    /// Marks a kind as known and empty. Objects of it may be added afterwards.
     pub fn know(&mut self, kind: Kind) {
         self.0.entry(kind).or_default();
     }
@@ -41,7 +41,7 @@ impl Store {
         }
     }
 
-    /// Takes half the memory of adding them one by one.
+    /// Replaces all the objects of a kind. That takes half the memory of adding them one by one.
     pub fn replace(&mut self, kind: Kind, objects: impl IntoIterator<Item = Object>) {
         let keyed = objects.into_iter().map(|object| (object.identity().as_str().into(), object));
         self.0.insert(kind, keyed.collect());
@@ -55,7 +55,7 @@ impl Store {
         Some(self.0.get(&kind)?.values().filter_map(pick).collect())
     }
 
-    /// With the endpoints of its slices.
+    /// Returns a Service, with the endpoints of its slices.
     pub fn service(&self, name: &Name) -> Option<Arc<Service>> {
         let Object::Service(service) = self.0.get(&Kind::Service)?.get(name.as_str())? else {
             return None;

@@ -20,13 +20,15 @@ use super::{
 };
 use crate::background::jittered;
 
-/// Watching Nodes would wake every agent at every node's heartbeat.
+/// The interval at which Nodes are listed. A watch would wake every agent at every node's
+/// heartbeat.
 const RELIST: Duration = Duration::from_secs(600);
-/// A watch that died silently is found out when it should have ended.
+/// The duration of one watch. A watch that died silently is noticed when it should have ended.
 const WATCH_SECONDS: u32 = 120;
 const PING: Duration = Duration::from_secs(15);
 const AFTER_DENIAL: Duration = Duration::from_secs(60);
-/// Each page is held whole, and a Node lists its images.
+/// The number of objects in a page. It is small because each page is held whole, and a Node lists
+/// its images.
 const PAGE: u32 = 200;
 
 /// The kinds of which a `Listed` or a `Denied` must come before the state is whole.
@@ -39,8 +41,8 @@ pub const KINDS: [Kind; 6] = [
     Kind::ServiceCIDR,
 ];
 
-pub enum News {
-    /// All that there is of a kind.
+pub enum WatchEvent {
+    /// The complete list of the objects of one kind.
     Listed(Kind, Vec<Object>),
     /// The credentials do not allow it, or the cluster has no such kind.
     Denied(Kind),
@@ -50,18 +52,20 @@ pub enum News {
     Alive,
 }
 
-type Stream = LocalBoxStream<'static, Result<News>>;
+type Stream = LocalBoxStream<'static, Result<WatchEvent>>;
 
 /// After an error, what was listed can no longer be taken for current.
 pub fn everything(client: &Client, node: &str) -> Stream {
     let all = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
     // The API server's cache has an index for these, and etcd has none.
     let only = |field: &str| all.clone().fields(&format!("{field}={node}")).any_semantic();
-    let own_node = watch(client, Kind::Node, only("metadata.name")).flat_map(|news| {
-        stream::iter(match news {
-            Ok(News::Listed(_, own)) => own.into_iter().map(News::Applied).map(Ok).collect(),
-            Ok(News::Denied(_)) => Vec::new(),
-            news => vec![news],
+    let own_node = watch(client, Kind::Node, only("metadata.name")).flat_map(|event| {
+        stream::iter(match event {
+            Ok(WatchEvent::Listed(_, own)) => {
+                own.into_iter().map(WatchEvent::Applied).map(Ok).collect()
+            }
+            Ok(WatchEvent::Denied(_)) => Vec::new(),
+            event => vec![event],
         })
     });
     let pinging = client.clone();
@@ -75,7 +79,7 @@ pub fn everything(client: &Client, node: &str) -> Stream {
         slow_list(client, Kind::ServiceCIDR),
         every(PING, move || {
             let client = pinging.clone();
-            async move { access::ping(&client).await.map(|()| News::Alive) }
+            async move { access::ping(&client).await.map(|()| WatchEvent::Alive) }
         }),
     ];
     stream::select_all(streams).boxed_local()
@@ -104,21 +108,21 @@ fn watch(client: &Client, kind: Kind, config: watcher::Config) -> Stream {
         let events: &dyn Fn() -> LocalBoxStream<'static, watcher::Result<Event<DynamicObject>>> =
             &again;
         let mut listed = Vec::new();
-        let news = loop {
+        let event = loop {
             let Some(open) = &mut stream else {
                 tokio::time::sleep(jittered(AFTER_DENIAL)).await;
                 stream = Some(events());
                 continue;
             };
-            let news = match open.next().await? {
+            let event = match open.next().await? {
                 Ok(Event::Init) => None,
                 Ok(Event::InitApply(object)) => {
                     listed.extend(compact(kind, object));
                     continue;
                 }
-                Ok(Event::InitDone) => Some(News::Listed(kind, std::mem::take(&mut listed))),
-                Ok(Event::Apply(object)) => compact(kind, object).map(News::Applied),
-                Ok(Event::Delete(object)) => compact(kind, object).map(News::Deleted),
+                Ok(Event::InitDone) => Some(WatchEvent::Listed(kind, std::mem::take(&mut listed))),
+                Ok(Event::Apply(object)) => compact(kind, object).map(WatchEvent::Applied),
+                Ok(Event::Delete(object)) => compact(kind, object).map(WatchEvent::Deleted),
                 // The watcher lists again by itself.
                 Err(watcher::Error::WatchError(status)) if status.code == EXPIRED => None,
                 Err(
@@ -126,16 +130,16 @@ fn watch(client: &Client, kind: Kind, config: watcher::Config) -> Stream {
                     | watcher::Error::WatchStartFailed(error),
                 ) if is_denial(&error) => {
                     stream = None;
-                    Some(News::Denied(kind))
+                    Some(WatchEvent::Denied(kind))
                 }
                 Err(error) => break Err(error.into()),
             };
             listed.clear();
-            if let Some(news) = news {
-                break Ok(news);
+            if let Some(event) = event {
+                break Ok(event);
             }
         };
-        Some((news, (stream, again)))
+        Some((event, (stream, again)))
     };
     stream::unfold((Some(events()), events), next).boxed_local()
 }
@@ -145,10 +149,10 @@ fn slow_list(client: &Client, kind: Kind) -> Stream {
     every(RELIST, move || list(api.clone(), kind))
 }
 
-async fn list(api: Api<DynamicObject>, kind: Kind) -> Result<News> {
+async fn list(api: Api<DynamicObject>, kind: Kind) -> Result<WatchEvent> {
     match list_in_pages(&api, ListParams::default(), |object| compact(kind, object)).await {
-        Err(error) if error.downcast_ref().is_some_and(is_denial) => Ok(News::Denied(kind)),
-        listed => Ok(News::Listed(kind, listed?)),
+        Err(error) if error.downcast_ref().is_some_and(is_denial) => Ok(WatchEvent::Denied(kind)),
+        listed => Ok(WatchEvent::Listed(kind, listed?)),
     }
 }
 
@@ -172,7 +176,7 @@ pub async fn list_in_pages<K: Clone + DeserializeOwned + Debug, T>(
 }
 
 /// At once, and then after each `period` or a little more.
-fn every<F: Future<Output = Result<News>> + 'static>(
+fn every<F: Future<Output = Result<WatchEvent>> + 'static>(
     period: Duration,
     mut work: impl FnMut() -> F + 'static,
 ) -> Stream {

@@ -3,16 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tracer_core::model::report::Verdict;
+use tracer_core::model::{mode::Mode, report::Verdict};
 
 use super::{
     Exit,
-    options::{FilterOptions, NodeOptions, OutputOptions, ProbeOptions, duration},
+    options::{FilterOptions, NodeOptions, OutputOptions, ProbeFlags, duration},
 };
-use crate::{
-    capture::Budget,
-    run::{Probing, Rounds, Until},
-};
+use crate::run::{Probing, Rounds, Until};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -41,7 +38,7 @@ pub struct Check {
     #[command(flatten)]
     node: NodeOptions,
     #[command(flatten)]
-    probes: ProbeOptions,
+    probes: ProbeFlags,
 }
 
 impl Check {
@@ -52,13 +49,13 @@ impl Check {
         } else {
             |verdict| Exit::by_status(verdict.status)
         };
-        let node = self.node.open(&self.flows, None, self.output.snaplen(), Budget::Trace).await?;
+        let node = self.node.open(&self.flows, None, self.output.snaplen(), Mode::Trace).await?;
         let rounds = self.wait.map_or(Rounds::One, |limit| Rounds::Until {
             limit,
             is_over: Box::new(move |verdict| exit(verdict) == Exit::Healthy),
         });
-        let session =
-            self.output.session(node, Some(Probing::new(self.probes.wishes(), rounds)))?;
+        let probing = Probing::new(&node, self.probes.options(), rounds);
+        let session = self.output.session(node, Some(probing))?;
         Ok(exit(&session.run(Until { probes_done: true, ..Until::default() }).await?))
     }
 }

@@ -6,13 +6,16 @@ use anstyle::AnsiColor;
 use anyhow::Result;
 use itertools::Itertools;
 use serde::Serialize;
-use tracer_core::model::{
-    cluster::Cluster,
-    datapath::{CNIS, Proxy},
-    host::{CniConfig, Role},
-    net::{Brief, Family},
-    observation::Observation,
-    query::ProgramHook,
+use tracer_core::{
+    datapath::{Cni, Proxy, Switch},
+    model::{
+        cluster::Cluster,
+        host::{CniConfig, Role},
+        mode::Mode,
+        net::{Brief, Family},
+        observation::Observation,
+        query::ProgramHook,
+    },
 };
 
 use super::{
@@ -21,7 +24,6 @@ use super::{
 };
 use crate::{
     capture,
-    capture::Budget,
     host::programs,
     output::{Format, Page, Printer},
     run::Node,
@@ -44,7 +46,7 @@ pub struct Doctor {
 
 #[derive(Default, Serialize)]
 #[serde(tag = "type", rename = "doctor")]
-struct Examination {
+struct DoctorReport {
     checks: Vec<Check>,
     not_seen: Vec<String>,
 }
@@ -58,7 +60,7 @@ struct Check {
 
 impl Doctor {
     pub async fn run(self) -> Result<Exit> {
-        let mut found = Examination::default();
+        let mut found = DoctorReport::default();
         found.add(
             "kernel",
             std::fs::read_to_string("/proc/sys/kernel/osrelease")
@@ -68,9 +70,7 @@ impl Doctor {
         found.add("privileges", capture::check_privileges());
         let result = async {
             found
-                .examine(
-                    self.node.open(&FilterOptions::default(), None, None, Budget::Trace).await?,
-                )
+                .examine(self.node.open(&FilterOptions::default(), None, None, Mode::Trace).await?)
                 .await
         }
         .await;
@@ -83,7 +83,7 @@ impl Doctor {
     }
 }
 
-impl Examination {
+impl DoctorReport {
     fn add(&mut self, name: &str, result: Result<String>) {
         let (ok, detail) = (result.is_ok(), result.unwrap_or_else(|error| capture::brief(&error)));
         self.checks.push(Check { name: name.into(), ok, detail });
@@ -97,7 +97,7 @@ impl Examination {
                 self.not_seen.push(sentence);
             }
         }
-        for (hook, result) in std::mem::take(&mut node.capture.hooks) {
+        for (hook, result) in std::mem::take(&mut node.follower.capture.hooks) {
             self.add(&format!("{hook} hook"), result);
         }
         if node.config.capture.xdp.is_empty() {
@@ -112,7 +112,7 @@ impl Examination {
     }
 
     async fn datapath(&mut self, node: &Node) {
-        let host = &node.watcher.host;
+        let host = node.host();
         let named = |role: Role| {
             or_none(host.links.values().filter(|link| link.role == role).map(|link| &link.name))
         };
@@ -125,16 +125,12 @@ impl Examination {
                 named(Role::Tunnel)
             )),
         );
-        let running = CNIS.iter().filter(|cni| {
-            cni.always
-                .iter()
-                .chain(cni.sometimes)
-                .any(|name| *name != "cni0" && host.link_named(name).is_some())
-        });
+        let running =
+            Cni::all().filter(|cni| cni.own_links().any(|name| host.link_named(name).is_some()));
         let running = format!("interfaces of: {}", or_none(running.map(|cni| cni.name)));
         self.add(
             "CNI",
-            match &node.cni {
+            match &node.follower.cni {
                 CniConfig::Found { file, plugins, .. } => {
                     Ok(format!("{} in {file}; {running}", plugins.join(", ")))
                 }
@@ -145,12 +141,12 @@ impl Examination {
             },
         );
 
-        let ruleset = node.answerer.firewalls.read(node.run.netns).await;
+        let ruleset = node.answerer.firewalls.read(node.run().netns).await;
         let proxies = Family::ALL.map(|family| Proxy::detect(host, ruleset.as_ref().ok(), family));
         self.add(
             "proxy mode",
             Ok(or_none(
-                proxies.iter().filter(|proxy| **proxy != Proxy::Unknown).map(Proxy::name).unique(),
+                proxies.iter().filter(|proxy| proxy.is_known()).map(|proxy| &proxy.name).unique(),
             )),
         );
         if ruleset.is_err() {
@@ -178,8 +174,9 @@ impl Examination {
             programs::at(hook, node.answerer.cgroup.as_deref()).unwrap_or_default()
         });
         self.add("other BPF programs", Ok(or_none(others.unique())));
-        if host.links.values().any(|link| link.is_ovs_internal()) {
-            self.not_seen.push("a packet's way inside Open vSwitch, between the port that it enters and the one that it leaves by".into());
+        if let Some(Switch { name, .. }) = host.links.values().find_map(|link| Switch::owning(link))
+        {
+            self.not_seen.push(format!("a packet's way inside {name}, between the port that it enters and the one that it leaves by"));
         }
         if host.links.values().any(|link| link.kind.as_deref() == Some("netkit")) {
             self.not_seen.push(

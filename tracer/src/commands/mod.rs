@@ -62,7 +62,7 @@ enum Command {
     Remote(remote::Remote),
 }
 
-/// In the order in which they take precedence.
+/// The exit statuses, in the order in which they take precedence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exit {
     CouldNotRun,
@@ -81,12 +81,12 @@ impl Exit {
         }
     }
 
-    /// Any finding is a fault.
+    /// The status of a run for which any finding is a fault.
     fn by_findings(verdict: &Verdict) -> Self {
         if verdict.findings.is_empty() { Self::by_status(verdict.status) } else { Self::Fault }
     }
 
-    /// Only the node's own trouble is a fault.
+    /// The status of a run for which only the node's own faults count.
     fn by_status(status: Status) -> Self {
         match status {
             Status::Broken | Status::Degraded => Self::Fault,
@@ -97,27 +97,18 @@ impl Exit {
 }
 
 impl Cli {
-    pub fn run(self) -> Result<Exit> {
-        /// They answer queries, which are mostly single system calls.
-        const BLOCKING_THREADS: usize = 4;
-        crate::host::resolver::use_only_built_in_modules();
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .max_blocking_threads(BLOCKING_THREADS)
-            .enable_all()
-            .build()?;
-        runtime.block_on(async {
-            match self.command {
-                Command::Trace(command) => command.run().await,
-                Command::Check(command) => command.run().await,
-                Command::Monitor(command) => command.run().await,
-                Command::Status(command) => command.run().await,
-                Command::Report(command) => command.run(),
-                Command::Doctor(command) => command.run().await,
-                Command::Completions { shell } => manual::completions(shell),
-                Command::Man { folder } => manual::man_pages(&folder),
-                Command::Remote(command) => command.run().await,
-            }
-        })
+    pub async fn run(self) -> Result<Exit> {
+        match self.command {
+            Command::Trace(command) => command.run().await,
+            Command::Check(command) => command.run().await,
+            Command::Monitor(command) => command.run().await,
+            Command::Status(command) => command.run().await,
+            Command::Report(command) => command.run(),
+            Command::Doctor(command) => command.run().await,
+            Command::Completions { shell } => manual::completions(shell),
+            Command::Man { folder } => manual::man_pages(&folder),
+            Command::Remote(command) => command.run().await,
+        }
     }
 }
 

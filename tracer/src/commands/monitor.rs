@@ -8,16 +8,15 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+use tracer_core::model::mode::Mode;
 
 use super::{
     Exit,
-    options::{FilterOptions, IgnoreOptions, NodeOptions, ProbeOptions, duration},
+    options::{FilterOptions, IgnoreOptions, NodeOptions, ProbeFlags, duration},
 };
 use crate::{
-    capture::Budget,
-    cluster::publish::Publisher,
-    output::{Format, Printer},
-    record::{Folder, Recorder},
+    output::{Format, Printer, publish::Publisher},
+    record::{FlightFolder, Recorder},
     run::{Daemon, Probing, Rounds, Session, Until},
 };
 
@@ -60,7 +59,7 @@ pub struct Monitor {
     #[command(flatten)]
     node: NodeOptions,
     #[command(flatten)]
-    probes: ProbeOptions,
+    probes: ProbeFlags,
     /// Probe the API and DNS Services this often [default: 5s, or half of a shorter window]
     #[arg(long, value_name = "D", value_parser = period)]
     probe_interval: Option<Duration>,
@@ -97,25 +96,30 @@ impl Monitor {
             interval < self.window,
             "--probe-interval must be shorter than --window, or an idle node would keep turning unknown"
         );
-        let mut daemon = Daemon::listen(&self.listen, self.window)?;
+        let mut daemon = Daemon::listen(&self.listen)?;
         let folder =
-            self.record_dir.map(|path| Folder::create(path, self.record_size)).transpose()?;
+            self.record_dir.map(|path| FlightFolder::create(path, self.record_size)).transpose()?;
         let snaplen = folder.as_ref().map(|_| 0);
         let node = self
             .node
-            .open(&FilterOptions::ignoring(self.ignore), None, snaplen, Budget::Monitor)
+            .open(
+                &FilterOptions::ignoring(self.ignore),
+                None,
+                snaplen,
+                Mode::Monitor { window: self.window },
+            )
             .await?;
         if self.publish {
-            let access = node.source.access.clone();
+            let access = node.follower.source.access.clone();
             let access =
                 access.context("--publish needs the API: run it in a pod, or pass --kubeconfig")?;
-            daemon.publisher = Some(Publisher::start(access, node.run.node.clone())?);
+            daemon.publisher = Some(Publisher::start(access, node.run().node.clone())?);
         }
-        let probing =
-            (!self.no_probe).then(|| Probing::new(self.probes.wishes(), Rounds::Every(interval)));
+        let probing = (!self.no_probe)
+            .then(|| Probing::new(&node, self.probes.options(), Rounds::Every(interval)));
         let recorder = folder.map(Recorder::in_folder);
-        let session =
-            Session::new(node, Printer::new(self.output), recorder, probing).into_daemon(daemon);
+        let printer = Printer::new(self.output);
+        let session = Session { node, printer, recorder, probing, daemon: Some(daemon) };
         Ok(Exit::by_status(
             session.run(Until { duration: self.duration, ..Until::default() }).await?.status,
         ))

@@ -15,6 +15,7 @@ use tracer_core::model::{
     cause::Cause,
     cluster::Cluster,
     filter::{Destination, Filter, Ignore, Source},
+    mode::Mode,
     net::Protocol,
     observation::{Hook, Run},
     selector::Selector,
@@ -22,11 +23,11 @@ use tracer_core::model::{
 
 use super::names;
 use crate::{
-    capture::{self, Budget, TcMode},
+    capture::{self, TcMode},
     cluster::{self, access::Access},
     host::{cgroups, cni, netns},
     output::{Format, Printer},
-    probe::Wishes,
+    probe::ProbeOptions,
     record::Recorder,
     run::{Node, NodeConfig, Probing, Session},
 };
@@ -178,7 +179,7 @@ impl NodeOptions {
         flows: &FilterOptions,
         count: Option<u64>,
         snaplen: Option<u16>,
-        budget: Budget,
+        mode: Mode,
     ) -> Result<Node> {
         let node = match self.node.filter(|name| !name.is_empty()) {
             Some(name) => name,
@@ -215,7 +216,7 @@ impl NodeOptions {
                 disabled: self.disable_hook,
                 proto: filter.proto,
                 snaplen,
-                budget,
+                mode,
             },
         };
         let mut node = Node::open(
@@ -224,12 +225,12 @@ impl NodeOptions {
             source,
             config,
         )?;
-        if matches!(node.run.filter.from, Some(Source::Netns(_))) {
+        if matches!(node.run().filter.from, Some(Source::Netns(_))) {
             // Only now is it known how this kernel's namespaces are told apart.
-            node.run.filter.from = flows.filter()?.from;
+            node.follower.run.filter.from = flows.filter()?.from;
         }
-        if let Some(Source::Netns(netns)) = node.run.filter.from {
-            let in_scope = netns == node.run.netns || node.watcher.host.pod_in(netns).is_some();
+        if let Some(Source::Netns(netns)) = node.run().filter.from {
+            let in_scope = netns == node.run().netns || node.host().pod_in(netns).is_some();
             ensure!(
                 in_scope,
                 "that network namespace has no veth to this node: run viptrace in the namespace that it is connected to"
@@ -241,7 +242,7 @@ impl NodeOptions {
 
 #[derive(Args)]
 #[command(next_help_heading = "Probes")]
-pub struct ProbeOptions {
+pub struct ProbeFlags {
     /// Also ask the resolvers for this name, such as one outside the cluster
     #[arg(long, value_name = "NAME", value_parser = dns_name)]
     dns_name: Vec<String>,
@@ -253,10 +254,13 @@ pub struct ProbeOptions {
     rate: u32,
 }
 
-impl ProbeOptions {
-    pub fn wishes(self) -> Wishes {
+impl ProbeFlags {
+    pub fn options(self) -> ProbeOptions {
         let api = format!("kubernetes.default.svc.{}", self.cluster_domain);
-        Wishes { dns_names: std::iter::once(api).chain(self.dns_name).collect(), rate: self.rate }
+        ProbeOptions {
+            dns_names: std::iter::once(api).chain(self.dns_name).collect(),
+            rate: self.rate,
+        }
     }
 }
 
@@ -304,6 +308,7 @@ impl OutputOptions {
             .write
             .map(|path| Recorder::create(&path, self.force, self.rotate.map(|size| size.0)))
             .transpose()?;
-        Ok(Session::new(node, Printer::live(self.output, streams), recorder, probing))
+        let printer = Printer::live(self.output, streams);
+        Ok(Session { node, printer, recorder, probing, daemon: None })
     }
 }

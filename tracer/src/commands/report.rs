@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use tracer_core::{
-    Engine, Output, Peers, Survey,
+    Engine, NodeTraffic, Output, Peers,
     model::{
         cluster::Cluster,
         filter::{Moment, View},
@@ -26,7 +26,7 @@ use crate::{
         html::Html,
         pcapng::{Causes, Pcapng},
     },
-    record::{Recording, Replayed, replay},
+    record::{Damage, Recording, Replayed, replay},
 };
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -87,7 +87,7 @@ fn moment(text: &str) -> Result<Moment, &'static str> {
 /// The recordings, and what a first pass learnt of each where there are several.
 struct Replays {
     recordings: Vec<Recording>,
-    surveys: Vec<Arc<Survey>>,
+    traffic: Vec<Arc<NodeTraffic>>,
     view: View,
 }
 
@@ -102,7 +102,7 @@ impl Report {
             Printer::new(if self.output == Export::Json { Format::Json } else { Format::Text });
         let (mut html, mut causes, mut verdicts) =
             (Html::default(), Causes::default(), Vec::<Verdict>::new());
-        replays.each(false, |_, replayed| {
+        let damage = replays.each(false, |_, replayed| {
             match (replayed, self.output) {
                 (Replayed::Output(Output::Start(start)), _) => printer.start(&start),
                 (Replayed::Output(Output::Flow(flow)), Export::Html) => html.flow(flow),
@@ -113,13 +113,10 @@ impl Report {
             }
             Ok(())
         })?;
-        let damage = verdicts
-            .iter()
-            .flat_map(|verdict| &verdict.not_seen)
-            .filter(|note| note.starts_with(Recording::DAMAGED));
-        damage
-            .filter(|_| self.output != Export::Text)
-            .for_each(|note| tracing::warn!("not seen: {note}"));
+        // The text has these with each verdict, where they are hard to miss.
+        for damage in damage.iter().filter(|_| self.output != Export::Text) {
+            tracing::warn!("not seen: {damage}");
+        }
         match self.output {
             Export::Text | Export::Json => {
                 verdicts.iter().for_each(|verdict| printer.verdict(verdict))
@@ -152,17 +149,17 @@ impl Report {
             since: self.since,
             until: self.until,
         };
-        let survey = |recording| {
-            let mut engine = Engine::surveying();
+        let first_pass = |recording| {
+            let mut engine = Engine::first_pass();
             replay(recording, &mut engine, false, |_| Ok(()))
-                .map(|()| Arc::new(engine.into_survey()))
+                .map(|_| Arc::new(engine.into_traffic()))
         };
-        let surveys = recordings
+        let traffic = recordings
             .iter()
             .filter(|_| recordings.len() > 1)
-            .map(survey)
+            .map(first_pass)
             .collect::<Result<_>>()?;
-        Ok(Replays { recordings, surveys, view })
+        Ok(Replays { recordings, traffic, view })
     }
 }
 
@@ -171,24 +168,23 @@ impl Replays {
         &self,
         with_packets: bool,
         mut emit: impl FnMut(&Run, Replayed<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let mut next_id = FlowId(1);
+    ) -> Result<Vec<Damage>> {
+        let (mut next_id, mut damage) = (FlowId(1), Vec::new());
         for (at, recording) in self.recordings.iter().enumerate() {
             let peers =
-                self.surveys.get(at).map(|own| Peers::of(own, &self.surveys)).unwrap_or_default();
+                self.traffic.get(at).map(|own| Peers::of(own, &self.traffic)).unwrap_or_default();
             let mut engine = Engine::replaying(self.view.clone(), peers, next_id);
-            if self.surveys.iter().any(|survey| survey.was_too_long_to_join()) {
+            if self.traffic.iter().any(|node| node.was_too_long_to_join()) {
                 engine.handle(Observation::Blind(
                     "other nodes' hops of later flows: their recordings hold too many to join"
                         .into(),
                 ));
             }
-            replay(recording, &mut engine, with_packets, |replayed| {
-                emit(recording.run(), replayed)
-            })?;
+            let emit = |replayed: Replayed<'_>| emit(recording.run(), replayed);
+            damage.extend(replay(recording, &mut engine, with_packets, emit)?);
             next_id = engine.next_id();
         }
-        Ok(())
+        Ok(damage)
     }
 
     fn write_pcapng(&self, causes: Causes) -> Result<()> {

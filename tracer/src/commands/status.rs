@@ -8,10 +8,7 @@ use super::{
     Exit,
     options::{ApiOptions, duration},
 };
-use crate::{
-    cluster::publish,
-    output::{Format, Printer, fleet::Fleet},
-};
+use crate::output::{Format, Printer, fleet::Fleet, publish};
 
 const EXAMPLES: &str = "\
 Examples:

@@ -3,15 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use tracer_core::model::mode::Mode;
 
 use super::{
     Exit,
-    options::{FilterOptions, NodeOptions, OutputOptions, ProbeOptions, duration},
+    options::{FilterOptions, NodeOptions, OutputOptions, ProbeFlags, duration},
 };
-use crate::{
-    capture::Budget,
-    run::{Probing, Rounds, Until},
-};
+use crate::run::{Probing, Rounds, Until};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -43,14 +41,14 @@ pub struct Trace {
     #[command(flatten)]
     node: NodeOptions,
     #[command(flatten)]
-    probes: ProbeOptions,
+    probes: ProbeFlags,
 }
 
 impl Trace {
     pub async fn run(self) -> Result<Exit> {
         let node =
-            self.node.open(&self.flows, self.count, self.output.snaplen(), Budget::Trace).await?;
-        let probing = self.probe.then(|| Probing::new(self.probes.wishes(), Rounds::One));
+            self.node.open(&self.flows, self.count, self.output.snaplen(), Mode::Trace).await?;
+        let probing = self.probe.then(|| Probing::new(&node, self.probes.options(), Rounds::One));
         let until = Until {
             duration: self.duration,
             count: self.count,

@@ -1,14 +1,19 @@
 //! Answers the core's queries. A failure or a timeout is an answer too.
 
-use std::{fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{fs, io, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use tracer_core::model::query::{Answer, Query};
+use tokio::sync::mpsc::{self, UnboundedSender};
+use tracer_core::model::{
+    observation::Observation,
+    query::{Answer, Query},
+};
 
 use super::{
     conntrack, firewall::Firewalls, netlink::Netlink, netns::Namespaces, programs, routes, sockets,
     traffic_control,
 };
+use crate::background;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -19,8 +24,40 @@ pub struct Answerer {
     pub cgroup: Option<PathBuf>,
 }
 
+/// Takes queries to the thread that answers them.
+pub struct Queries(UnboundedSender<Query>);
+
+impl Queries {
+    pub fn ask(&self, query: Query) {
+        // The thread ends only when this is dropped.
+        let _ = self.0.send(query);
+    }
+}
+
 impl Answerer {
-    pub async fn answer(self, query: Query) -> Answer {
+    /// Answers on a thread of its own, and sends each answer to `post`.
+    pub fn serve(self, post: UnboundedSender<Observation>) -> io::Result<Queries> {
+        let (queries, mut inbox) = mpsc::unbounded_channel::<Query>();
+        background::spawn(move || async move {
+            while let Some(query) = inbox.recv().await {
+                let (answering, post) =
+                    (tokio::spawn(self.clone().answer(query.clone())), post.clone());
+                tokio::spawn(async move {
+                    let failed =
+                        |error: tokio::task::JoinError| Answer::Unavailable(error.to_string());
+                    drop(
+                        post.send(Observation::Answer(
+                            query,
+                            answering.await.unwrap_or_else(failed),
+                        )),
+                    )
+                });
+            }
+        })?;
+        Ok(Queries(queries))
+    }
+
+    async fn answer(self, query: Query) -> Answer {
         let answering = async move {
             match query {
                 Query::Firewall(question) => {
@@ -43,9 +80,12 @@ impl Answerer {
             Query::NeighborOf(question) => {
                 Answer::NeighborOf(routes::neighbor(&route_socket(question.netns)?, question)?)
             }
-            Query::Setting(question) => Answer::Setting(
-                fs::read_to_string(format!("/proc/sys/{}", question.path))?.trim().parse()?,
-            ),
+            Query::Setting(question) => {
+                match fs::read_to_string(format!("/proc/sys/{}", question.path)) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => Answer::Absent,
+                    text => Answer::Setting(text?.trim().parse()?),
+                }
+            }
             Query::Conntrack(question) => Answer::Conntrack(conntrack::entry(question.tuple)?),
             Query::Listeners(question) => Answer::Listeners(
                 self.namespaces.enter(question.netns, || sockets::listeners(question.proto))?,

@@ -18,11 +18,13 @@ use tracer_core::model::{
 
 use super::netlink::{Netlink, attribute};
 
-/// Entries read at start. A fuller table would delay the run more than its entries help.
+/// The most entries that are read at start. A fuller table would delay the run more than its
+/// entries help.
 const MOST_READ: usize = 100_000;
 const TCP_ESTABLISHED: u8 = 3;
 
-/// Asking would make the kernel load conntrack on a node that does without it.
+/// Whether conntrack is loaded. A query would make the kernel load it on a node that does without
+/// it.
 fn is_loaded() -> bool {
     Path::new("/proc/sys/net/netfilter/nf_conntrack_count").exists()
 }

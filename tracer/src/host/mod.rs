@@ -23,11 +23,11 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-pub use answers::Answerer;
+pub use answers::{Answerer, Queries};
 pub use links::{received_packets, vxlan_ports};
 use nix::time::ClockId;
 use tracer_core::model::net::Time;
-pub use watch::Watcher;
+pub use watch::{NodeChanges, Watcher};
 
 /// The clock that the kernel programs stamp their records with.
 pub fn now() -> Time {

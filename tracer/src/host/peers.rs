@@ -25,11 +25,12 @@ use super::{
     routes,
 };
 
-/// A CNI gives a pod its addresses after its veth, and the node is not told.
+/// The time for which a new pod's namespace is read again often. A CNI gives a pod its addresses
+/// after its veth, and the node gets no notification.
 const SETTING_UP: Duration = Duration::from_secs(5);
 /// Settled namespaces are read again in turn, one in this time, and none more than once a second.
 const REREAD_EACH: Duration = Duration::from_millis(300);
-/// So that the ring is not kept waiting.
+/// The most settled namespaces that are read in one call.
 const REREAD_AT_ONCE: usize = 8;
 
 /// The namespace at the other end of a link.

@@ -9,7 +9,7 @@ use tracer_core::model::{
 
 use super::{links::RawLink, peers::Peer};
 
-pub struct Surroundings<'a> {
+pub struct NodeNetwork<'a> {
     pub addresses: &'a [Address],
     pub routes: &'a [Route],
     pub links: &'a [RawLink],
@@ -20,7 +20,7 @@ pub struct Surroundings<'a> {
     pub before: &'a Host,
 }
 
-impl Surroundings<'_> {
+impl NodeNetwork<'_> {
     pub fn role(&self, raw: &RawLink, peer: Option<&Peer>) -> Role {
         match raw.link.kind.as_deref() {
             Some("veth" | "netkit") if raw.peer.is_none() => Role::Internal,
@@ -30,7 +30,8 @@ impl Surroundings<'_> {
                 "vxlan" | "geneve" | "ipip" | "ip6tnl" | "sit" | "gre" | "gretap" | "ip6gre"
                 | "ip6gretap" | "wireguard" | "tun" | "vti" | "xfrm",
             ) => Role::Tunnel,
-            Some("loopback" | "bridge" | "dummy" | "openvswitch" | "vrf" | "ifb") => Role::Internal,
+            Some("loopback" | "bridge" | "dummy" | "vrf" | "ifb") => Role::Internal,
+            _ if raw.link.is_switch_internal() => Role::Internal,
             _ => Role::Outward,
         }
     }
@@ -69,15 +70,15 @@ impl Surroundings<'_> {
         }
         let holds = |ip: IpAddr| peer.addresses.iter().any(|address| address.net.addr() == ip);
         let by_its_bridge = |route: &&Route| {
-            // Every Open vSwitch port has the datapath as its master, whatever its bridge.
-            let in_ovs = |index| {
+            // All the ports of a software switch have the same master, whatever their bridge.
+            let in_switch = |index| {
                 self.links
                     .iter()
-                    .any(|raw| Some(raw.link.index) == index && raw.link.is_ovs_internal())
+                    .any(|raw| Some(raw.link.index) == index && raw.link.is_switch_internal())
             };
             route.is_default()
                 && link.master.is_some()
-                && (route.link == link.master || (in_ovs(route.link) && in_ovs(link.master)))
+                && (route.link == link.master || (in_switch(route.link) && in_switch(link.master)))
         };
         let holds_gateway =
             self.routes.iter().filter(by_its_bridge).any(|route| route.via.is_some_and(holds));

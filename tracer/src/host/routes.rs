@@ -146,7 +146,8 @@ pub fn rules(netlink: &Netlink) -> io::Result<Vec<RoutingRule>> {
     })
 }
 
-/// Asks the kernel itself, so that policy rules and marks count as they did for the packet.
+/// Asks the kernel for a packet's route, so that policy rules and marks count as they did for the
+/// packet.
 pub fn look_up(netlink: &Netlink, question: &RouteTo) -> io::Result<Result<Route, RouteError>> {
     let full_length = IpNet::from(question.dst).prefix_len();
     let mut request = RouteMessage::default();

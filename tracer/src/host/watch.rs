@@ -18,21 +18,15 @@ use super::{
     netns::Namespaces,
     notifications::Notifications,
     peers::Peers,
-    roles::{Surroundings, pod_network},
+    roles::{NodeNetwork, pod_network},
     routes,
 };
 
-pub struct Watcher {
-    pub host: Host,
-    notifications: AsyncFd<Notifications>,
-    netlink: Netlink,
-    namespaces: Namespaces,
-    peers: Peers,
-    items: BTreeSet<HostItem>,
-}
+/// The kernel's notifications that the node has changed. Reading them never blocks.
+pub struct NodeChanges(AsyncFd<Notifications>);
 
-impl Watcher {
-    pub fn new(namespaces: Namespaces) -> io::Result<Self> {
+impl NodeChanges {
+    pub fn new() -> io::Result<Self> {
         let socket = Notifications::of(&[
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_IPV4_IFADDR,
@@ -43,10 +37,34 @@ impl Watcher {
             libc::RTNLGRP_IPV6_RULE,
         ])?;
         // SAFETY: the socket owns its descriptor, and keeps it open until it is dropped.
-        let notifications = unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?;
+        Ok(Self(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?))
+    }
+
+    /// Waits until something may have changed.
+    pub async fn readable(&self) -> io::Result<()> {
+        self.0.readable().await?.clear_ready();
+        Ok(())
+    }
+
+    /// Whether the kernel has told of a change since the last call.
+    pub fn take(&self) -> bool {
+        self.0.get_ref().take()
+    }
+}
+
+/// The node as it was last read.
+pub struct Watcher {
+    pub host: Host,
+    netlink: Netlink,
+    namespaces: Namespaces,
+    peers: Peers,
+    items: BTreeSet<HostItem>,
+}
+
+impl Watcher {
+    pub fn new(namespaces: Namespaces) -> io::Result<Self> {
         Ok(Self {
             host: Host::default(),
-            notifications,
             netlink: Netlink::route()?,
             namespaces,
             peers: Peers::default(),
@@ -54,18 +72,8 @@ impl Watcher {
         })
     }
 
-    /// Waits until something may have changed.
-    pub async fn stirred(&self) -> io::Result<()> {
-        self.notifications.readable().await?.clear_ready();
-        Ok(())
-    }
-
-    /// Whether the kernel has told of a change since the last call.
-    pub fn has_news(&self) -> bool {
-        self.notifications.get_ref().take()
-    }
-
-    /// Whether a pod's namespace, which tells of nothing, is found to have changed.
+    /// Whether a pod's namespace has changed. It sends the node no notifications, so it is read
+    /// again.
     pub fn pod_has_changed(&mut self) -> bool {
         self.peers.read_due(&self.netlink, &self.namespaces)
     }
@@ -89,7 +97,7 @@ impl Watcher {
             &self.namespaces,
         );
 
-        let around = Surroundings {
+        let around = NodeNetwork {
             addresses: &addresses,
             routes: &routes,
             links: &links,

@@ -12,7 +12,8 @@ use tracer_core::model::{
     service::Name,
 };
 
-/// True when the node is degraded or broken, like the kubelet's pressure conditions.
+/// The type of the Node condition. It is true when the node is degraded or broken, like the
+/// kubelet's pressure conditions.
 pub const CONDITION: &str = "ServicePathProblem";
 const SERVICES_NAMED: usize = 20;
 const SUMMARY_LETTERS: usize = 400;
@@ -26,7 +27,7 @@ const REASONS: [(Status, &str); 4] = [
 ];
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Digest {
+pub struct VerdictSummary {
     pub status: Status,
     pub summary: String,
     /// The Services that fail because of the node or the network, each with its cause.
@@ -34,18 +35,18 @@ pub struct Digest {
     pub works: BTreeSet<String>,
 }
 
-/// What a Node says of its monitor.
-pub struct Heard {
+/// A monitor's status, as read from its Node's condition.
+pub struct PublishedStatus {
     pub node: String,
-    pub digest: Option<Digest>,
-    /// Since the last heartbeat, and since the status last changed.
+    pub verdict_summary: Option<VerdictSummary>,
+    /// The time since the last heartbeat, and the time since the status last changed.
     pub age: Option<Duration>,
     pub lasted: Option<Duration>,
-    /// The control plane has lost touch with the kubelet.
-    pub out_of_touch: bool,
+    /// Whether the control plane cannot reach the kubelet.
+    pub kubelet_unreachable: bool,
 }
 
-impl Digest {
+impl VerdictSummary {
     pub fn of(verdict: &Verdict) -> Self {
         let with_service = || {
             verdict.findings.iter().filter_map(|finding| Some((finding.service.as_ref()?, finding)))
@@ -126,9 +127,10 @@ impl Digest {
         (self.status, &self.fails) != (other.status, &other.fails)
     }
 
-    /// A fault that comes, changes or goes is an Event. Starting, stopping and idling are not.
+    /// Whether to write an Event: a fault has appeared, changed or gone. Starting, stopping and
+    /// idling are not Events.
     pub fn is_an_event_after(&self, last: Option<&Self>) -> bool {
-        let is_fault = |digest: &Self| digest.status.is_fault();
+        let is_fault = |verdict_summary: &Self| verdict_summary.status.is_fault();
         (is_fault(self) || last.is_some_and(is_fault))
             && last.is_none_or(|last| self.differs_from(last))
     }
@@ -142,12 +144,15 @@ mod tests {
     fn a_released_message_reads_back_whole() {
         let message = "no_route on 1 of 3 Services; not this node's fault: no_reply \
             | fails: a/b (no_route), c/d (no_reply) | works: e/f, g/h";
-        let digest = Digest::parse("Degraded", message);
+        let verdict_summary = VerdictSummary::parse("Degraded", message);
         assert_eq!(
-            (digest.status, &*digest.fails["c/d"], digest.works.len()),
+            (verdict_summary.status, &*verdict_summary.fails["c/d"], verdict_summary.works.len()),
             (Status::Degraded, "no_reply", 2)
         );
-        assert_eq!((digest.reason(), &*digest.message()), ("Degraded", message));
-        assert_eq!(Digest::parse("Later", "anything | fails: at all").status, Status::Unknown);
+        assert_eq!((verdict_summary.reason(), &*verdict_summary.message()), ("Degraded", message));
+        assert_eq!(
+            VerdictSummary::parse("Later", "anything | fails: at all").status,
+            Status::Unknown
+        );
     }
 }

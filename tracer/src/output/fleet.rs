@@ -11,11 +11,11 @@ use tracer_core::model::{net::Brief, report::Status};
 
 use super::{
     Page,
-    condition::{Digest, Heard},
+    condition::{PublishedStatus, VerdictSummary},
     text::status_style,
 };
 
-/// More nodes than this of one status are folded.
+/// More nodes than this of one status are collapsed into one line.
 const ROWS: usize = 20;
 const NODES_NAMED: usize = 5;
 
@@ -27,7 +27,7 @@ pub struct Row {
     summary: String,
     /// The condition is too old to say anything.
     stale: bool,
-    /// Since the monitor last wrote, and since its status last changed.
+    /// The time since the monitor last wrote, and the time since its status last changed.
     age_s: Option<u64>,
     since_s: Option<u64>,
     fails: BTreeMap<String, String>,
@@ -52,28 +52,29 @@ pub struct Fleet {
 }
 
 impl Row {
-    fn new(heard: Heard, stale_after: Duration) -> Self {
-        let is_old = heard.age.is_none_or(|age| age > stale_after);
-        let stale = heard.digest.is_some() && (is_old || heard.out_of_touch);
-        let digest = match heard.digest {
-            None => Digest::unknown(
+    fn new(published: PublishedStatus, stale_after: Duration) -> Self {
+        let is_old = published.age.is_none_or(|age| age > stale_after);
+        let stale =
+            published.verdict_summary.is_some() && (is_old || published.kubelet_unreachable);
+        let verdict_summary = match published.verdict_summary {
+            None => VerdictSummary::unknown(
                 "no monitor has published here: run `viptrace monitor --publish`".into(),
             ),
             Some(last) if stale => {
                 let why = if is_old { "stale" } else { "the node is out of touch" };
-                Digest::unknown(format!("{why}; it was {}: {}", last.status, last.summary))
+                VerdictSummary::unknown(format!("{why}; it was {}: {}", last.status, last.summary))
             }
-            Some(digest) => digest,
+            Some(verdict_summary) => verdict_summary,
         };
         Self {
-            node: heard.node,
-            status: digest.status,
-            summary: digest.summary,
+            node: published.node,
+            status: verdict_summary.status,
+            summary: verdict_summary.summary,
             stale,
-            age_s: heard.age.map(|age| age.as_secs()),
-            since_s: heard.lasted.filter(|_| !stale).map(|age| age.as_secs()),
-            fails: digest.fails,
-            works: digest.works,
+            age_s: published.age.map(|age| age.as_secs()),
+            since_s: published.lasted.filter(|_| !stale).map(|age| age.as_secs()),
+            fails: verdict_summary.fails,
+            works: verdict_summary.works,
         }
     }
 }
@@ -101,8 +102,8 @@ impl Comparison {
 }
 
 impl Fleet {
-    pub fn new(heard: Vec<Heard>, stale_after: Duration) -> Self {
-        let rows = heard.into_iter().map(|heard| Row::new(heard, stale_after));
+    pub fn new(published: Vec<PublishedStatus>, stale_after: Duration) -> Self {
+        let rows = published.into_iter().map(|published| Row::new(published, stale_after));
         let rows =
             rows.sorted_by_key(|row| (row.status == Status::Healthy, row.status)).collect_vec();
         let failing: BTreeSet<&String> = rows.iter().flat_map(|row| row.fails.keys()).collect();

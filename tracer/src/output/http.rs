@@ -29,15 +29,17 @@ use crate::background;
 const HEAD_BYTES: usize = 8 << 10;
 const HEAD_TIME: Duration = Duration::from_secs(5);
 const CONNECTION_TIME: Duration = Duration::from_secs(15);
-/// Past this the oldest is closed, so that idle connections cannot keep a probe out.
+/// The most connections that are open at once. Past it the oldest is closed, so that idle
+/// connections cannot keep a liveness probe out.
 const CONNECTIONS: usize = 64;
-/// The main loop gives a verdict every second, once it has started.
+/// The time without a verdict after which the main loop is taken to hang. It gives one every
+/// second.
 const HUNG: Duration = Duration::from_secs(120);
 const TEXT: &str = "text/plain; charset=utf-8";
 
-/// What the main loop last said.
+/// The latest verdict from the main loop, and when it came.
 #[derive(Clone)]
-pub struct Board {
+pub struct LatestVerdict {
     /// None until the hooks are attached, and cluster state is loaded or given up on.
     pub verdict: Option<Arc<Verdict>>,
     pub posted: Instant,
@@ -46,7 +48,7 @@ pub struct Board {
 /// Gives the address that it listens on.
 pub fn serve(
     address: SocketAddr,
-    board: watch::Receiver<Board>,
+    latest: watch::Receiver<LatestVerdict>,
     metrics: Registry,
 ) -> Result<SocketAddr> {
     let listener = listen(address).with_context(|| {
@@ -65,10 +67,10 @@ pub fn serve(
             open.retain(|connection| !connection.is_finished());
             open.drain(..open.len().saturating_sub(CONNECTIONS - 1))
                 .for_each(|oldest| oldest.abort());
-            let (board, metrics) = (board.clone(), metrics.clone());
+            let (latest, metrics) = (latest.clone(), metrics.clone());
             let service = service_fn(move |request| {
-                let board = board.borrow().clone();
-                std::future::ready(Ok::<_, Infallible>(answer(&request, &board, &metrics)))
+                let latest = latest.borrow().clone();
+                std::future::ready(Ok::<_, Infallible>(answer(&request, &latest, &metrics)))
             });
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
@@ -104,7 +106,7 @@ fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 
 fn answer(
     request: &Request<impl Body>,
-    board: &Board,
+    latest: &LatestVerdict,
     metrics: &Registry,
 ) -> Response<Full<Bytes>> {
     let text = |status, words: &str| (status, TEXT, format!("{words}\n"));
@@ -112,7 +114,7 @@ fn answer(
         Ok(body) => (StatusCode::OK, kind, body),
         Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
     };
-    let (status, kind, body) = match (request.uri().path(), &board.verdict) {
+    let (status, kind, body) = match (request.uri().path(), &latest.verdict) {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD")
         }
@@ -121,7 +123,7 @@ fn answer(
         }
         // What a hung loop last said may be long out of date.
         ("/healthz" | "/readyz" | "/v1/verdict" | "/metrics", _)
-            if board.posted.elapsed() > HUNG =>
+            if latest.posted.elapsed() > HUNG =>
         {
             text(StatusCode::SERVICE_UNAVAILABLE, "the main loop hangs")
         }

@@ -11,7 +11,7 @@ use prometheus::{
 use strum::VariantArray;
 use tracer_core::model::{
     observation::Hook,
-    report::{FlowReport, Outcome, Standing, Status},
+    report::{FlowReport, MonitorStatus, Outcome, Status},
 };
 
 const DROP_REASONS: usize = 100;
@@ -25,6 +25,7 @@ pub struct Metrics {
     drops: IntCounterVec,
     handshakes: Histogram,
     lost: IntCounter,
+    dropped_lines: IntCounterVec,
     hooks: IntGaugeVec,
     /// It has no labels, and no series while there is no state.
     state_age: GaugeVec,
@@ -81,6 +82,11 @@ impl Metrics {
                 &registry,
                 IntCounter::new("lost_events_total", "Events that a full ring or table cost."),
             )?,
+            dropped_lines: counters(
+                "dropped_lines_total",
+                "Lines of output that were dropped, because nobody was reading them.",
+                &["stream"],
+            )?,
             hooks: gauges("hook_attached", "One for each hook that is attached.", &["hook"])?,
             state_age: listed(&registry, GaugeVec::new(state_age, &[]))?,
             reasons: BTreeMap::new(),
@@ -115,7 +121,11 @@ impl Metrics {
     }
 
     /// `state_age` is None while there is no cluster state.
-    pub fn update(&mut self, Standing { verdict, lost, .. }: &Standing, state_age: Option<u64>) {
+    pub fn update(
+        &mut self,
+        MonitorStatus { verdict, lost, .. }: &MonitorStatus,
+        state_age: Option<u64>,
+    ) {
         self.set_status(verdict.status);
         self.lost.inc_by(lost.saturating_sub(self.lost.get()));
         match state_age {
@@ -140,6 +150,13 @@ impl Metrics {
             .iter()
             .for_each(|(labels, count)| self.findings.with_label_values(labels).set(*count as i64));
         self.finding_labels = findings.into_keys().collect();
+    }
+
+    pub fn set_dropped_lines(&self, stdout: u64, stderr: u64) {
+        for (stream, total) in [("stdout", stdout), ("stderr", stderr)] {
+            let counter = self.dropped_lines.with_label_values(&[stream]);
+            counter.inc_by(total.saturating_sub(counter.get()));
+        }
     }
 
     fn set_drops(&mut self, drops: &BTreeMap<String, u64>) {

@@ -4,23 +4,25 @@ pub mod condition;
 pub mod fleet;
 pub mod html;
 pub mod http;
+mod live;
+pub mod log;
 pub mod metrics;
 mod page;
 pub mod pcapng;
+pub mod publish;
 mod text;
 
 use std::{
     io::{self, IsTerminal, Write},
-    os::fd::AsFd,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+pub use live::LivePrinter;
 pub use page::{Page, printable};
 use serde::Serialize;
-use tracer_core::model::report::{FindingChange, FlowReport, Start, Turn, Verdict};
+use tracer_core::model::report::{FindingChange, FlowReport, Start, Transition, Verdict};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -107,7 +109,8 @@ impl Printer {
 
     /// A monitor shows no flow but the example of a finding that it raises.
     pub fn finding(&mut self, change: &FindingChange) {
-        let example = change.finding.example.as_ref().filter(|_| change.change == Turn::Raised);
+        let example =
+            change.finding.example.as_ref().filter(|_| change.change == Transition::Raised);
         example.into_iter().for_each(|flow| self.line(&Line::Flow(flow)));
         self.line(&Line::Finding(change));
     }
@@ -149,11 +152,8 @@ impl Printer {
         }
     }
 
-    /// Whether nobody is reading any more, even if there has been nothing to write since.
-    pub fn is_closed(&self) -> bool {
-        let stdout = io::stdout();
-        let mut watched = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
-        self.error.is_some() || poll(&mut watched, PollTimeout::ZERO) == Ok(1)
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
     }
 
     /// A closed pipe is no error: the reader has all that it wanted.

@@ -1,4 +1,4 @@
-//! The verdict as text that fits one screen: repeats are folded, and `-o json` has the rest.
+//! The verdict as text that fits one screen: repeats are collapsed, and `-o json` has the rest.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -18,7 +18,7 @@ use super::Page;
 const DETAILED: usize = 2;
 const EVIDENCE_LINES: usize = 5;
 const HOP_LINES: usize = 8;
-/// Addresses shown a line each. More than this are folded into a list of names.
+/// Addresses shown a line each. More than this are collapsed into a list of names.
 const TARGET_LINES: usize = 6;
 const NAMES: usize = 24;
 const NOTE_LETTERS: usize = 300;
@@ -226,8 +226,8 @@ fn targets(page: &mut Page, verdict: &Verdict) {
         .collect_vec();
     let (working, other): (Vec<_>, Vec<_>) =
         shown.iter().copied().partition(|(_, flow)| flow.outcome == Outcome::Delivered);
-    let fold = shown.len() > if verdict.findings.is_empty() { TARGET_LINES } else { 2 };
-    let lines = other.iter().take(TARGET_LINES).chain(working.iter().filter(|_| !fold));
+    let collapse = shown.len() > if verdict.findings.is_empty() { TARGET_LINES } else { 2 };
+    let lines = other.iter().take(TARGET_LINES).chain(working.iter().filter(|_| !collapse));
     for (at, (target, flow)) in lines.enumerate() {
         let delivered = flow.outcome == Outcome::Delivered;
         let count = if delivered { target.delivered } else { target.flows };
@@ -251,7 +251,7 @@ fn targets(page: &mut Page, verdict: &Verdict) {
             &format!("and {} more addresses (all in -o json)", other.len() - TARGET_LINES),
         );
     }
-    if fold && !working.is_empty() {
+    if collapse && !working.is_empty() {
         let name = |target: &TargetResult| {
             target.service.as_ref().map_or(target.dst.to_string(), ToString::to_string)
         };

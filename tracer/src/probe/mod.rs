@@ -6,7 +6,7 @@ mod sender;
 
 use std::net::SocketAddr;
 
-pub use plan::{Plan, Routine, Setting, Wishes};
+pub use plan::{MonitorProbes, Plan, Planner, ProbeOptions};
 pub use schedule::Schedule;
 pub use sender::Sender;
 use tracer_core::model::net::{NetnsId, ProbeId, Protocol};

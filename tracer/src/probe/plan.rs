@@ -21,16 +21,16 @@ use super::Payload;
 
 /// What the user asked for, besides the filter.
 #[derive(Clone, Debug)]
-pub struct Wishes {
+pub struct ProbeOptions {
     /// Names to ask each resolver for.
     pub dns_names: Vec<String>,
     /// Probes a second.
     pub rate: u32,
 }
 
-/// One address, from one namespace.
+/// One address to probe, and the namespace to probe it from.
 #[derive(Clone, Debug)]
-pub struct Aim {
+pub struct ProbeTarget {
     pub netns: NetnsId,
     pub dst: SocketAddr,
     pub payload: Payload,
@@ -39,25 +39,27 @@ pub struct Aim {
 }
 
 pub struct Plan {
-    pub aims: Vec<Aim>,
+    pub targets: Vec<ProbeTarget>,
     /// Whether to go on until each backend has been seen.
     pub every_backend: bool,
-    /// What is left out, as sentences.
+    /// The Services and clients that are not probed, as sentences.
     pub untested: Vec<String>,
 }
 
-pub struct Setting<'a> {
+/// What is known of the node and the cluster when a round of probes is planned.
+pub struct Planner<'a> {
     pub filter: &'a Filter,
     pub cluster: &'a Cluster,
     pub host: &'a Host,
     pub node: &'a str,
     pub netns: NetnsId,
-    pub routine: Option<&'a Routine>,
+    pub monitor: Option<&'a MonitorProbes>,
 }
 
-/// A monitor's probes, which nobody asked for, and so must be light and must not mislead.
+/// The state of a monitor's periodic probes. The user did not ask for them, so they must be light
+/// and must not mislead.
 #[derive(Default)]
-pub struct Routine {
+pub struct MonitorProbes {
     /// TCP addresses to try besides the API and DNS Services.
     pub retry: Vec<SocketAddr>,
     /// The pods that were there a round ago. A newer one may be half set up.
@@ -65,18 +67,18 @@ pub struct Routine {
 }
 
 impl Plan {
-    pub fn new(setting: &Setting<'_>, wishes: &Wishes) -> Result<Self> {
+    pub fn new(planner: &Planner<'_>, options: &ProbeOptions) -> Result<Self> {
         let mut untested = Vec::new();
-        let targets = setting.targets(&mut untested)?;
-        let families = targets.iter().map(|(dst, ..)| Family::of(dst.ip())).sorted().dedup();
+        let frontends = planner.targets(&mut untested)?;
+        let families = frontends.iter().map(|(dst, ..)| Family::of(dst.ip())).sorted().dedup();
         let mut sources = Vec::new();
         for family in families {
             sources.extend(
-                setting.sources(family, &mut untested).into_iter().map(|netns| (family, netns)),
+                planner.sources(family, &mut untested).into_iter().map(|netns| (family, netns)),
             );
         }
         if let Some(from) =
-            setting.filter.from.as_ref().filter(|_| sources.is_empty() && !targets.is_empty())
+            planner.filter.from.as_ref().filter(|_| sources.is_empty() && !frontends.is_empty())
         {
             ensure!(
                 *from != Source::External,
@@ -84,40 +86,41 @@ impl Plan {
             );
             bail!(
                 "nothing on {} matches --from and has an address to probe from; run this on the pod's own node",
-                setting.node
+                planner.node
             );
         }
-        let mut aims = Vec::new();
-        for (dst, proto, backends) in targets {
+        let mut targets = Vec::new();
+        for (dst, proto, backends) in frontends {
             let payloads = match proto {
                 Protocol::Tcp => vec![Payload::Handshake],
                 Protocol::Udp if dst.port() == DNS_PORT => {
-                    wishes.dns_names.iter().cloned().map(Payload::Lookup).collect()
+                    options.dns_names.iter().cloned().map(Payload::Lookup).collect()
                 }
                 Protocol::Udp => vec![Payload::Datagram],
             };
             let from = sources.iter().filter(|(family, _)| *family == Family::of(dst.ip()));
-            let aim = |((_, netns), payload): (&(Family, NetnsId), Payload)| Aim {
+            let target = |((_, netns), payload): (&(Family, NetnsId), Payload)| ProbeTarget {
                 netns: *netns,
                 dst,
                 payload,
                 backends: backends.clone(),
             };
-            aims.extend(from.cartesian_product(payloads).map(aim));
+            targets.extend(from.cartesian_product(payloads).map(target));
         }
         Ok(Self {
-            aims,
-            every_backend: setting.filter.to.is_some(),
+            targets,
+            every_backend: planner.filter.to.is_some(),
             untested: untested.into_iter().unique().collect(),
         })
     }
 }
 
-type Target = (SocketAddr, Protocol, Vec<SocketAddr>);
+/// An address to probe, its protocol, and the ready endpoints behind it.
+type Frontend = (SocketAddr, Protocol, Vec<SocketAddr>);
 
-impl Setting<'_> {
+impl Planner<'_> {
     fn services(&self) -> Box<dyn Iterator<Item = &Arc<Service>> + '_> {
-        match self.routine {
+        match self.monitor {
             Some(_) => Box::new(
                 self.cluster
                     .service(&Name::api_service())
@@ -128,8 +131,8 @@ impl Setting<'_> {
         }
     }
 
-    /// The API and DNS Services come first.
-    fn targets(&self, untested: &mut Vec<String>) -> Result<Vec<Target>> {
+    /// Returns the addresses to probe. Those of the API and DNS Services come first.
+    fn targets(&self, untested: &mut Vec<String>) -> Result<Vec<Frontend>> {
         let to = self.filter.to.as_ref();
         let services = self.services().filter(|service| self.filter.concerns(service));
         let services = services.sorted_by_key(|service| {
@@ -181,13 +184,13 @@ impl Setting<'_> {
             }
             _ => {}
         }
-        if let Some(routine) = self.routine {
+        if let Some(monitor) = self.monitor {
             // A resolver's TCP and metrics ports take the same path as its UDP one.
             let is_dns = |dst: &SocketAddr| {
                 self.cluster.dns_services().any(|dns| dns.cluster_ips.contains(&dst.ip()))
             };
             targets.retain(|(dst, proto, _)| *proto == Protocol::Udp || !is_dns(dst));
-            targets.extend(routine.retry.iter().map(|dst| (*dst, Protocol::Tcp, Vec::new())));
+            targets.extend(monitor.retry.iter().map(|dst| (*dst, Protocol::Tcp, Vec::new())));
             return Ok(targets.into_iter().unique_by(|(dst, proto, _)| (*dst, *proto)).collect());
         }
         if let Some(to) = to.filter(|_| targets.is_empty()) {
@@ -210,7 +213,7 @@ impl Setting<'_> {
         Ok(targets)
     }
 
-    fn ports_of(&self, service: &Service) -> Vec<Target> {
+    fn ports_of(&self, service: &Service) -> Vec<Frontend> {
         let to = self.filter.to.as_ref();
         let ports = service
             .ports
@@ -249,7 +252,8 @@ impl Setting<'_> {
         targets
     }
 
-    /// One pod and the host, or the one client that the filter names.
+    /// Returns the namespaces to probe from: one pod and the host, or the one client that the
+    /// filter names.
     fn sources(&self, family: Family, untested: &mut Vec<String>) -> Vec<NetnsId> {
         let admits = |kind, netns, addresses: &[IpAddr], pod| {
             let addresses =
@@ -276,17 +280,17 @@ impl Setting<'_> {
             self.host.links.get(&network.link).is_some_and(|link| link.carrier)
         };
         let pods = pods.filter(|(network, pod)| {
-            let is_fit = |routine: &Routine| {
+            let is_fit = |monitor: &MonitorProbes| {
                 // A file has no NetworkPolicies where the cluster has none, but the API would say so.
                 let state = &self.cluster.state;
                 let knows_policies =
                     state.origin.is_none() || (state.pods.is_some() && state.policies.is_some());
                 knows_policies
-                    && routine.settled.contains(&network.netns)
+                    && monitor.settled.contains(&network.netns)
                     && !self.drawbacks(network, *pod)[..4].contains(&true)
             };
             is_up(network)
-                && self.routine.is_none_or(is_fit)
+                && self.monitor.is_none_or(is_fit)
                 && admits(ClientKind::Pod, network.netns, &network.addresses, *pod)
         });
         let chosen = pods
@@ -305,7 +309,7 @@ impl Setting<'_> {
                     self.node
                 ));
             }
-            None if self.routine.is_some() => untested.push(format!(
+            None if self.monitor.is_some() => untested.push(format!(
                 "no pod on {} suits {family} probes, so only the host sends them",
                 self.node
             )),

@@ -11,22 +11,23 @@ use tracer_core::model::{
     report::{FlowReport, Outcome},
 };
 
-use super::{Payload, Plan, Request, plan::Aim};
+use super::{Payload, Plan, Request, plan::ProbeTarget};
 
 const TRIES: u32 = 3;
-/// The next try does not wait for the last one to time out.
+/// The time after which a probe is sent again. It does not wait for the last try to time out.
 const RETRY_AFTER: Duration = Duration::from_millis(500);
-/// By this time every flow has its outcome, unless events were lost.
+/// The time after which a probe's outcome is no longer awaited. Every flow has one by then, unless
+/// events were lost.
 const GIVE_UP: Duration = Duration::from_secs(8);
 const MOST_CONTROLS: usize = 16;
 /// With even balancing, this many probes for each backend miss one less than once in a million.
 const PROBES_PER_BACKEND: u32 = 20;
 const MOST_PROBES: u32 = 2000;
-/// Each holds a socket.
+/// The most probes that wait for an outcome at once. Each holds a socket.
 pub const MOST_IN_FLIGHT: usize = 4096;
 
 struct Progress {
-    aim: Aim,
+    target: ProbeTarget,
     sent: u32,
     last_sent: Time,
     first_worked: bool,
@@ -37,9 +38,9 @@ struct Progress {
 }
 
 pub struct Schedule {
-    aims: Vec<Progress>,
+    targets: Vec<Progress>,
     every_backend: bool,
-    /// Aims not yet begun, and those that may need more probes.
+    /// Targets not yet begun, and those that may need more probes.
     untouched: std::ops::Range<usize>,
     active: BTreeSet<usize>,
     queue: VecDeque<(usize, Option<SocketAddr>)>,
@@ -53,8 +54,8 @@ pub struct Schedule {
 impl Schedule {
     /// Probes are numbered on from `previous`'s, so that its late results match none of these.
     pub fn new(plan: Plan, rate: u32, now: Time, previous: Option<&Self>) -> Self {
-        let progress = |aim| Progress {
-            aim,
+        let progress = |target| Progress {
+            target,
             sent: 0,
             last_sent: now,
             first_worked: false,
@@ -64,8 +65,8 @@ impl Schedule {
             waiting: 0,
         };
         Self {
-            untouched: 0..plan.aims.len(),
-            aims: plan.aims.into_iter().map(progress).collect(),
+            untouched: 0..plan.targets.len(),
+            targets: plan.targets.into_iter().map(progress).collect(),
             every_backend: plan.every_backend,
             active: BTreeSet::new(),
             queue: VecDeque::new(),
@@ -77,9 +78,9 @@ impl Schedule {
         }
     }
 
-    /// How many aims are done with, and how many there are.
+    /// How many targets are done with, and how many there are.
     pub fn progress(&self) -> (usize, usize) {
-        (self.untouched.start - self.active.len(), self.aims.len())
+        (self.untouched.start - self.active.len(), self.targets.len())
     }
 
     pub fn is_done(&self) -> bool {
@@ -90,9 +91,9 @@ impl Schedule {
         let Some((at, _, nth)) = flow.probe.and_then(|id| self.in_flight.remove(&id)) else {
             return;
         };
-        let progress = &mut self.aims[at];
+        let progress = &mut self.targets[at];
         progress.waiting -= 1;
-        if flow.dst == progress.aim.dst {
+        if flow.dst == progress.target.dst {
             let worked =
                 matches!(flow.outcome, Outcome::Delivered | Outcome::Proxied | Outcome::Sent);
             progress.first_worked |= worked && nth == 1;
@@ -111,7 +112,7 @@ impl Schedule {
         while let Some(entry) =
             self.in_flight.first_entry().filter(|entry| now - entry.get().1 > GIVE_UP)
         {
-            self.aims[entry.remove().0].waiting -= 1;
+            self.targets[entry.remove().0].waiting -= 1;
         }
         for at in self.active.clone() {
             self.advance(at, now);
@@ -124,14 +125,14 @@ impl Schedule {
                 self.enqueue(at, None, now);
             }
             let Some((at, backend)) = self.queue.pop_front() else { break };
-            let (Progress { aim, sent, .. }, id) = (&self.aims[at], ProbeId(self.next_id));
+            let (Progress { target, sent, .. }, id) = (&self.targets[at], ProbeId(self.next_id));
             self.in_flight.insert(id, (at, now, *sent));
-            let (dst, control_for) = (backend.unwrap_or(aim.dst), backend.map(|_| aim.dst));
+            let (dst, control_for) = (backend.unwrap_or(target.dst), backend.map(|_| target.dst));
             requests.push(Request {
                 id,
-                netns: aim.netns,
+                netns: target.netns,
                 dst,
-                payload: aim.payload.clone(),
+                payload: target.payload.clone(),
                 control_for,
             });
             self.next_id += 1;
@@ -141,7 +142,7 @@ impl Schedule {
     }
 
     fn enqueue(&mut self, at: usize, backend: Option<SocketAddr>, now: Time) {
-        let progress = &mut self.aims[at];
+        let progress = &mut self.targets[at];
         progress.waiting += 1;
         if backend.is_none() {
             (progress.sent, progress.last_sent) = (progress.sent + 1, now);
@@ -150,20 +151,30 @@ impl Schedule {
     }
 
     fn advance(&mut self, at: usize, now: Time) {
-        let Progress { aim, sent, last_sent, first_worked, any_worked, controlled, seen, waiting } =
-            &self.aims[at];
-        // Silence is all that a datagram of our own making can expect, so that is waited out.
-        let due =
-            *waiting == 0 || (now - *last_sent >= RETRY_AFTER && aim.payload != Payload::Datagram);
+        let Progress {
+            target,
+            sent,
+            last_sent,
+            first_worked,
+            any_worked,
+            controlled,
+            seen,
+            waiting,
+        } = &self.targets[at];
+        // A server may well ignore our datagram, so the next try waits until this one has timed
+        // out.
+        let due = *waiting == 0
+            || (now - *last_sent >= RETRY_AFTER && target.payload != Payload::Datagram);
         let unseen = self.every_backend
             && !seen.is_empty()
-            && aim.backends.iter().any(|backend| !seen.contains(backend))
-            && *sent < (PROBES_PER_BACKEND * aim.backends.len() as u32).min(MOST_PROBES);
+            && target.backends.iter().any(|backend| !seen.contains(backend))
+            && *sent < (PROBES_PER_BACKEND * target.backends.len() as u32).min(MOST_PROBES);
         if unseen || (!first_worked && *sent < TRIES && due) {
             self.enqueue(at, None, now);
         } else if !any_worked && !controlled && *sent >= TRIES {
-            self.aims[at].controlled = true;
-            for backend in self.aims[at].aim.backends.clone().into_iter().take(MOST_CONTROLS) {
+            self.targets[at].controlled = true;
+            for backend in self.targets[at].target.backends.clone().into_iter().take(MOST_CONTROLS)
+            {
                 self.enqueue(at, Some(backend), now);
             }
         } else if *waiting == 0 {

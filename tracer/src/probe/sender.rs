@@ -24,7 +24,8 @@ use crate::{
     host::{self, netns::Namespaces},
 };
 
-/// As long as the core waits for a flow that is not seen to leave the node.
+/// The time for which a probe waits for an answer. It equals the core's wait for a packet that is
+/// still on the node.
 const PATIENCE: Duration = Duration::from_secs(4);
 
 pub struct Sender(UnboundedSender<Request>);
@@ -125,7 +126,8 @@ async fn exchange(socket: Socket, request: &Request) -> io::Result<()> {
     Ok(())
 }
 
-/// Closing would do, but for a child process that holds a copy of the socket until its `exec`.
+/// Resets the connection at once. Closing the socket is not enough, because a child process may
+/// hold a copy of it until its `exec`.
 fn reset(stream: &TcpStream) {
     // SAFETY: a zeroed address is `AF_UNSPEC`, which is whole at that length.
     let nowhere =

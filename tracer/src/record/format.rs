@@ -1,8 +1,13 @@
 //! The framing of a recording. `docs/recording.md` describes it.
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
-use tracer_core::model::observation::Observation;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tracer_core::model::{
+    observation::Observation,
+    query::{Answer, Query},
+};
+
+use super::stored::{Call, Record, Sighting, SocketEvent, Stored};
 
 pub const MAGIC: [u8; 12] = *b"\x89viptrace\r\n\0";
 pub const VERSION: u32 = 1;
@@ -33,10 +38,10 @@ pub fn record(observation: &Observation) -> Result<Vec<u8>> {
         postcard::to_extend(value, bytes)
     }
     Ok(with_length(&match observation {
-        Observation::Packet(sighting) => packed(PACKET, sighting)?,
-        Observation::Call(call) => packed(CALL, call)?,
-        Observation::Socket(event) => packed(SOCKET, event)?,
-        other => rmp_serde::to_vec(other)?,
+        Observation::Packet(sighting) => packed(PACKET, &Sighting::store(sighting))?,
+        Observation::Call(call) => packed(CALL, &Call::store(call))?,
+        Observation::Socket(event) => packed(SOCKET, &SocketEvent::store(event))?,
+        other => rmp_serde::to_vec(&Record::store(other))?,
     }))
 }
 
@@ -44,15 +49,30 @@ pub fn record(observation: &Observation) -> Result<Vec<u8>> {
 pub fn observation(record: &[u8]) -> Option<Observation> {
     /// No record nests nearly this deep.
     const MAX_DEPTH: usize = 32;
+    fn unpacked<S: Stored<T> + DeserializeOwned, T>(bytes: &[u8]) -> Option<T> {
+        postcard::from_bytes::<S>(bytes).ok().map(S::load)
+    }
     match record.split_first_chunk() {
-        Some((&PACKET, rest)) => postcard::from_bytes(rest).ok().map(Observation::Packet),
-        Some((&CALL, rest)) => postcard::from_bytes(rest).ok().map(Observation::Call),
-        Some((&SOCKET, rest)) => postcard::from_bytes(rest).ok().map(Observation::Socket),
+        Some((&PACKET, rest)) => unpacked::<Sighting, _>(rest).map(Observation::Packet),
+        Some((&CALL, rest)) => unpacked::<Call, _>(rest).map(Observation::Call),
+        Some((&SOCKET, rest)) => unpacked::<SocketEvent, _>(rest).map(Observation::Socket),
         _ => {
             let mut decoder = rmp_serde::Deserializer::from_read_ref(record);
             decoder.set_max_depth(MAX_DEPTH);
-            Observation::deserialize(&mut decoder).ok()
+            Record::deserialize(&mut decoder).ok().map(|record| upgraded(record.load()))
         }
+    }
+}
+
+/// The first release had no answer for a sysctl that does not exist, and stored the error's text.
+fn upgraded(observation: Observation) -> Observation {
+    match observation {
+        Observation::Answer(query @ Query::Setting(_), Answer::Unavailable(error))
+            if error.ends_with("(os error 2)") =>
+        {
+            Observation::Answer(query, Answer::Absent)
+        }
+        other => other,
     }
 }
 

@@ -11,10 +11,20 @@ use tracer_core::model::{
 /// A monitor would collect them without end.
 const MOST_BLIND_SPOTS: usize = 50;
 
+/// The kinds of observation of which each replaces the last, in the order that the core needs them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Latest {
+    Run,
+    Mode,
+    Cluster,
+    Cni,
+    Untested,
+    Counters,
+}
+
 #[derive(Default)]
 pub struct Preamble {
-    /// The last of each kind that replaces the one before it, in the order that the core needs.
-    latest: BTreeMap<u8, Observation>,
+    latest: BTreeMap<Latest, Observation>,
     host: BTreeSet<HostItem>,
     hooked: BTreeMap<IfIndex, Hooked>,
     blind: BTreeSet<String>,
@@ -24,20 +34,23 @@ pub struct Preamble {
 
 impl Preamble {
     pub fn note(&mut self, observation: &Observation) {
-        let mut keep = |place: u8| drop(self.latest.insert(place, observation.clone()));
+        let mut keep = |kind: Latest| drop(self.latest.insert(kind, observation.clone()));
         match observation {
-            Observation::Run(_) => keep(0),
-            Observation::Cluster(_) => keep(1),
-            Observation::Cni(_) => keep(2),
-            Observation::Untested(_) => keep(3),
-            Observation::Counters(_) => keep(4),
+            Observation::Run(_) => keep(Latest::Run),
+            Observation::Mode(_) => keep(Latest::Mode),
+            Observation::Cluster(_) => keep(Latest::Cluster),
+            Observation::Cni(_) => keep(Latest::Cni),
+            Observation::Untested(_) => keep(Latest::Untested),
+            Observation::Counters(_) => keep(Latest::Counters),
             Observation::ClusterChange(change) => {
-                if let Some(Observation::Cluster(state)) = self.latest.get_mut(&1) {
+                if let Some(Observation::Cluster(state)) = self.latest.get_mut(&Latest::Cluster) {
                     state.apply(change);
                 }
             }
             Observation::Host(change) => {
-                self.host.retain(|item| !change.removed.contains(item));
+                for item in &change.removed {
+                    self.host.remove(item);
+                }
                 self.host.extend(change.added.iter().cloned());
             }
             Observation::Hooked(hooked) => drop(self.hooked.insert(hooked.link, *hooked)),
@@ -52,24 +65,40 @@ impl Preamble {
 
     /// Ends with `Ready`, as the start of a run does.
     pub fn observations(&mut self) -> Vec<Observation> {
-        let links: BTreeSet<IfIndex> = self
-            .host
-            .iter()
-            .filter_map(
-                |item| if let HostItem::Link(link) = item { Some(link.index) } else { None },
-            )
-            .collect();
-        self.hooked.retain(|link, _| links.contains(link));
-        let host = HostChange {
-            time: self.time,
-            removed: Vec::new(),
-            added: self.host.iter().cloned().collect(),
+        let index = |item: &HostItem| match item {
+            HostItem::Link(link) => Some(link.index),
+            _ => None,
         };
+        let links: BTreeSet<IfIndex> = self.host.iter().filter_map(index).collect();
+        self.hooked.retain(|link, _| links.contains(link));
+        let added = self.host.iter().cloned().collect();
         (self.latest.values().cloned())
-            .chain([Observation::Host(host)])
+            .chain([Observation::Host(HostChange { time: self.time, removed: Vec::new(), added })])
             .chain(self.hooked.values().copied().map(Observation::Hooked))
             .chain(self.blind.iter().cloned().map(Observation::Blind))
             .chain([Observation::Ready { time: self.time, hooks: self.hooks.clone() }])
+            .collect()
+    }
+
+    /// What leads from this state to a `later` one, across a gap that ends at `time`.
+    ///
+    /// The node may have changed as early as the gap began, so that comes first. A Service may have
+    /// changed as late as it ended, and its rules may still lag, so the cluster comes after the gap.
+    pub fn changes_to(&self, later: Self, time: Time) -> Vec<Observation> {
+        let removed = self.host.difference(&later.host).cloned().collect();
+        let added = later.host.difference(&self.host).cloned().collect();
+        let is_new = |(kind, new): &(Latest, Observation)| self.latest.get(kind) != Some(new);
+        let (counters, others): (Vec<_>, Vec<_>) = (later.latest.into_iter())
+            .filter(is_new)
+            .map(|(_, new)| new)
+            .partition(|new| matches!(new, Observation::Counters(_)));
+        [Observation::Host(HostChange { time, removed, added })]
+            .into_iter()
+            .chain(later.hooked.into_values().map(Observation::Hooked))
+            .chain(later.blind.into_iter().map(Observation::Blind))
+            .chain(counters)
+            .chain([Observation::Gap(time)])
+            .chain(others)
             .collect()
     }
 }

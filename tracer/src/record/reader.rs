@@ -38,7 +38,8 @@ impl<R: Read> Reader<R> {
         Ok(reader)
     }
 
-    /// Grows with what is really there, not with what a length claims.
+    /// Reads up to `len` bytes. The buffer grows with what is read, since a damaged length can be
+    /// huge.
     fn read_up_to(&mut self, len: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.source.by_ref().take(len as u64).read_to_end(&mut bytes)?;

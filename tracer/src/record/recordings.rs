@@ -1,6 +1,7 @@
 //! Sorts files and folders into runs, and reads each run's files as one.
 
 use std::{
+    fmt,
     fs::{self, File},
     io::{self, BufReader, Read},
     path::{Path, PathBuf},
@@ -17,6 +18,7 @@ use tracer_core::model::{
 
 use super::{
     format::HEADER_BYTES,
+    parts::Stream,
     reader::{CUT, Reader},
 };
 
@@ -32,13 +34,22 @@ struct Part {
     begins: Time,
 }
 
+/// A file that is cut or damaged, so that the rest of it cannot be read.
+pub struct Damage {
+    file: String,
+    why: String,
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the rest of the recording {}: {}", self.file, self.why)
+    }
+}
+
 /// One run on one node.
 pub struct Recording(Vec<Part>);
 
 impl Recording {
-    /// How the sentence about a cut or damaged file begins.
-    pub const DAMAGED: &str = "the rest of the recording";
-
     /// In the order that they were given. A file given twice counts once.
     pub fn find(paths: &[PathBuf]) -> Result<Vec<Self>> {
         let mut parts = Vec::new();
@@ -72,71 +83,43 @@ impl Recording {
         &self.0[0].run
     }
 
-    /// The state that its last file began with.
+    /// The cluster state that its last readable file began with.
     pub fn cluster(&self) -> Result<Option<ClusterState>> {
-        let mut preamble = self.0[self.0.len() - 1]
-            .reader()?
-            .take_while(|o| !matches!(o, Observation::Ready { .. }));
-        Ok(preamble.find_map(|observation| {
-            if let Observation::Cluster(state) = observation { Some(*state) } else { None }
-        }))
+        for part in self.0.iter().rev() {
+            let preamble = part.reader()?.take_while(|o| !matches!(o, Observation::Ready { .. }));
+            for observation in preamble {
+                if let Observation::Cluster(state) = observation {
+                    return Ok(Some(*state));
+                }
+            }
+        }
+        Ok(None)
     }
 
-    /// Gives `each` every observation. Damage and gaps come as blind spots.
-    pub fn read(&self, mut each: impl FnMut(Observation) -> Result<()>) -> Result<()> {
-        each(Observation::Run(Box::new(self.run().clone())))?;
-        let (mut last_tick, mut count) = (None, 0_u64);
+    /// Gives `each` every observation. Damage and gaps come as observations too.
+    pub fn read(&self, each: impl FnMut(Observation) -> Result<()>) -> Result<Vec<Damage>> {
+        let (mut stream, mut damaged) = (Stream::new(self.0.len(), each), Vec::new());
+        stream.pass(Observation::Run(Box::new(self.run().clone())))?;
         for (at, part) in self.0.iter().enumerate() {
-            let mut reader = part.reader()?;
+            let (mut reader, file) = (part.reader()?, &part.name);
             if at > 0 {
-                // The file before has said all that this one's preamble does, unless one is missing.
-                let follows = last_tick == Some(part.begins);
-                for observation in
-                    reader.by_ref().take_while(|o| !matches!(o, Observation::Ready { .. }))
-                {
-                    if !follows
-                        && matches!(
-                            observation,
-                            Observation::Cluster(_) | Observation::Host(_) | Observation::Hooked(_)
-                        )
-                    {
-                        each(observation)?;
-                    }
-                }
-                if !follows {
-                    each(Observation::Blind(format!(
-                        "the part of the run before {}, which is missing",
-                        part.name
-                    )))?;
-                    each(Observation::Gap(part.begins))?;
-                }
+                stream.resume(file, &mut reader)?;
             }
-            let mut whole = false;
-            for observation in
-                reader.by_ref().filter(|observation| !matches!(observation, Observation::Run(_)))
-            {
-                count += 1;
-                whole |= matches!(observation, Observation::End(_) | Observation::Rotated);
-                if let Observation::Tick(time) = observation {
-                    last_tick = Some(time);
-                }
-                each(observation)?;
+            let is_whole = stream.read(&mut reader)?;
+            if let Some(why) = reader.damage.or_else(|| (!is_whole).then(|| CUT.into())) {
+                let damage = Damage { file: file.clone(), why };
+                stream.pass(Observation::Blind(damage.to_string()))?;
+                damaged.push(damage);
             }
-            let damage = reader.damage.or_else(|| (!whole).then(|| CUT.into()));
-            let damage = damage.map(|why| format!("{} {}: {why}", Self::DAMAGED, part.name));
-            let skipped = (reader.skipped > 0).then(|| {
-                format!(
-                    "{} records in {} of kinds that this version does not know",
-                    reader.skipped, part.name
-                )
-            });
-            damage
-                .into_iter()
-                .chain(skipped)
-                .try_for_each(|sentence| each(Observation::Blind(sentence)))?;
+            if let skipped @ 1.. = reader.skipped {
+                stream.pass(Observation::Blind(format!(
+                    "{skipped} records in {file} of kinds that this version does not know"
+                )))?;
+            }
         }
-        tracing::info!("read {count} observations of {}", self.run().node);
-        Ok(())
+        stream.end()?;
+        tracing::info!("read {} observations of {}", stream.count, self.run().node);
+        Ok(damaged)
     }
 }
 

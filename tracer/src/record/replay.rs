@@ -14,9 +14,10 @@ use tracer_core::{
     },
 };
 
-use super::Recording;
+use super::{Damage, Recording};
 
-/// A live run has had its answer, or a timeout, by then.
+/// The longest wait for an answer in a recording. A live run has had its answer or a timeout by
+/// then.
 const OVERDUE: Duration = Duration::from_secs(15);
 const ANSWERS_KEPT: usize = 4096;
 
@@ -37,12 +38,13 @@ struct Replay<'a, F> {
     answers: BTreeMap<Query, Answer>,
 }
 
+/// Gives what was found wrong with the recording's files.
 pub fn replay(
     recording: &Recording,
     engine: &mut Engine,
     with_packets: bool,
     emit: impl FnMut(Replayed<'_>) -> Result<()>,
-) -> Result<()> {
+) -> Result<Vec<Damage>> {
     let (asked, answers) = Default::default();
     let mut replay = Replay {
         engine,
@@ -54,7 +56,7 @@ pub fn replay(
         answers,
     };
     let mut last_answers = Vec::new();
-    read_ahead(recording, with_packets, |observation| match observation {
+    let damage = read_ahead(recording, with_packets, |observation| match observation {
         // The verdict follows the last answer, and must include what is found wrong with the file.
         Observation::End(_) | Observation::Answer(..)
             if replay.ended || matches!(observation, Observation::End(_)) =>
@@ -70,9 +72,9 @@ pub fn replay(
     }
     last_answers.into_iter().try_for_each(|observation| replay.observe(observation))?;
     while let Some(query) = replay.asked.keys().next().cloned() {
-        replay.improvise(query)?;
+        replay.answer_unrecorded(query)?;
     }
-    Ok(())
+    Ok(damage)
 }
 
 /// Decoding takes about as long as judging, so it has a thread of its own.
@@ -80,12 +82,12 @@ fn read_ahead(
     recording: &Recording,
     with_packets: bool,
     each: impl FnMut(Observation) -> Result<()>,
-) -> Result<()> {
+) -> Result<Vec<Damage>> {
     const BATCH: usize = 128;
     let (sender, batches) = mpsc::sync_channel::<Vec<Observation>>(32);
-    let read = move || -> Result<()> {
+    let read = move || -> Result<Vec<Damage>> {
         let mut batch = Vec::with_capacity(BATCH);
-        recording.read(|mut observation| {
+        let damage = recording.read(|mut observation| {
             if let (Observation::Packet(sighting), false) = (&mut observation, with_packets) {
                 sighting.bytes = None;
             }
@@ -97,7 +99,8 @@ fn read_ahead(
             }
             Ok(())
         })?;
-        Ok(sender.send(batch)?)
+        sender.send(batch)?;
+        Ok(damage)
     };
     thread::scope(|scope| {
         let reading = scope.spawn(read);
@@ -118,7 +121,7 @@ impl<F: FnMut(Replayed<'_>) -> Result<()>> Replay<'_, F> {
                 self.now = self.now.max(*time);
                 let overdue = self.asked.iter().filter(|(_, asked)| *time - **asked > OVERDUE);
                 let overdue: Vec<Query> = overdue.map(|(query, _)| query.clone()).collect();
-                overdue.into_iter().try_for_each(|query| self.improvise(query))?;
+                overdue.into_iter().try_for_each(|query| self.answer_unrecorded(query))?;
             }
             Observation::Answer(query, answer) => {
                 self.asked.remove(query);
@@ -139,17 +142,13 @@ impl<F: FnMut(Replayed<'_>) -> Result<()>> Replay<'_, F> {
         Ok(())
     }
 
-    fn improvise(&mut self, query: Query) -> Result<()> {
-        let answer = self
-            .answers
-            .get(&query)
-            .cloned()
-            .unwrap_or_else(|| Answer::Unavailable("not recorded".into()));
-        if answer == Answer::Unavailable("not recorded".into()) {
-            self.engine.handle(Observation::Blind(
-                "some evidence from the host, which was not recorded".into(),
-            ));
-        }
+    /// Answers a query whose own answer is not in the recording, with an earlier one if possible.
+    fn answer_unrecorded(&mut self, query: Query) -> Result<()> {
+        let answer = self.answers.get(&query).cloned().unwrap_or_else(|| {
+            let missing = "some evidence from the host, which was not recorded";
+            self.engine.handle(Observation::Blind(missing.into()));
+            Answer::Unavailable("it was not recorded".into())
+        });
         self.observe(Observation::Answer(query, answer))
     }
 }

@@ -7,7 +7,9 @@ use tracer_core::{
     Engine, Output,
     model::{
         cause::Cause,
-        observation::Observation,
+        net::Protocol,
+        observation::{Observation, SocketStep},
+        packet::Kind,
         report::{Status, Verdict},
     },
 };
@@ -93,6 +95,29 @@ fn a_kind_of_record_from_a_later_release_is_skipped() {
     .unwrap();
     assert_eq!(verdict.findings, verdict_of(VERSION_1).unwrap().findings);
     assert!(verdict.not_seen.concat().contains("1 records"));
+}
+
+#[test]
+fn replies_that_cannot_be_read_give_no_certain_silence() {
+    let is_answer = |observation: &Observation| match observation {
+        Observation::Packet(seen) => {
+            seen.packet.kind != Kind::Syn && seen.packet.tuple.proto == Protocol::Tcp
+        }
+        Observation::Socket(event) => event.step == SocketStep::Established,
+        _ => false,
+    };
+    let record = |observation| match is_answer(observation) {
+        true => vec![0xc1, 0xff],
+        false => format::record(observation).unwrap().split_off(4),
+    };
+    let records: Vec<Vec<u8>> = WHOLE.iter().map(record).collect();
+    let records: Vec<&[u8]> = records.iter().map(Vec::as_slice).collect();
+    let verdict = verdict_of(&[&VERSION_1[..HEADER_BYTES], &block(&records)].concat()).unwrap();
+    let findings = Vec::from_iter(verdict.findings.iter().map(|f| (f.cause, f.certain)));
+    assert_eq!(
+        findings,
+        [(Cause::VipNotTranslated, true), (Cause::FirewallDrop, true), (Cause::NoReply, false)]
+    );
 }
 
 #[test]

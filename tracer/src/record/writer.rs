@@ -14,12 +14,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use tracer_core::model::observation::Observation;
 
-use super::{Folder, format, preamble::Preamble};
+use super::{FlightFolder, format, preamble::Preamble};
 
-/// What a `kill -9` can lose.
-const FLUSH_EVERY: Duration = Duration::from_millis(500);
 const FLUSH_AT_BYTES: usize = 1 << 18;
-/// A flight recorder tries again, since a full disk is often emptied.
+/// The time after which a flight recorder tries to write again, since a full disk is often emptied.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 const OWNER_ONLY: u32 = 0o600;
 
@@ -34,7 +32,7 @@ struct Part {
 impl Part {
     fn write(&mut self, observation: &Observation) -> Result<()> {
         self.block.extend(format::record(observation)?);
-        // Whoever has been told that the run began may count on the recording to say so too.
+        // A file's state is a block of its own, which does not count towards its size.
         if matches!(observation, Observation::Ready { .. }) {
             self.flush()?;
             self.grown = 0;
@@ -61,11 +59,11 @@ struct Rotation {
     parts: u32,
     preamble: Preamble,
     /// Set for a flight recorder.
-    folder: Option<Folder>,
+    folder: Option<FlightFolder>,
 }
 
 impl Rotation {
-    fn new(after_bytes: u64, folder: Option<Folder>) -> Self {
+    fn new(after_bytes: u64, folder: Option<FlightFolder>) -> Self {
         Self { after_bytes, parts: 0, preamble: Preamble::default(), folder }
     }
 }
@@ -76,7 +74,6 @@ pub struct Recorder {
     path: PathBuf,
     force: bool,
     rotation: Option<Rotation>,
-    flushed: Instant,
     failed: Option<Instant>,
 }
 
@@ -87,15 +84,14 @@ impl Recorder {
         Ok(Self::new(Ok(open(path, force)?), path.into(), force, rotation))
     }
 
-    pub fn in_folder(folder: Folder) -> Self {
+    pub fn in_folder(folder: FlightFolder) -> Self {
         folder.make_room();
         let (path, after_bytes) = (folder.new_file(), folder.part_bytes());
         Self::new(open(&path, false), path, false, Some(Rotation::new(after_bytes, Some(folder))))
     }
 
     fn new(first: Result<Part>, path: PathBuf, force: bool, rotation: Option<Rotation>) -> Self {
-        let mut recorder =
-            Self { part: None, path, force, rotation, flushed: Instant::now(), failed: None };
+        let mut recorder = Self { part: None, path, force, rotation, failed: None };
         if let Err(error) = first.and_then(|part| recorder.part.insert(part).begin()) {
             recorder.fail(&error);
         }
@@ -124,7 +120,7 @@ impl Recorder {
     fn rotate(&mut self) -> Result<()> {
         let Some(rotation) = &mut self.rotation else { return Ok(()) };
         rotation.parts += 1;
-        rotation.folder.iter().for_each(Folder::make_room);
+        rotation.folder.iter().for_each(FlightFolder::make_room);
         let next = open(&self.path.with_added_extension(rotation.parts.to_string()), self.force)?;
         if let Some(part) = &mut self.part {
             part.write(&Observation::Rotated)?;
@@ -135,14 +131,7 @@ impl Recorder {
         rotation.preamble.observations().iter().try_for_each(|observation| part.write(observation))
     }
 
-    pub fn flush_if_due(&mut self) {
-        if self.flushed.elapsed() >= FLUSH_EVERY {
-            self.flush();
-        }
-    }
-
     pub fn flush(&mut self) {
-        self.flushed = Instant::now();
         self.attempt(Part::flush);
     }
 

@@ -12,54 +12,67 @@ use tracer_core::{
     Output,
     model::{
         cause::Scope,
-        cluster::Cluster,
-        report::{FindingChange, Standing, Status, Turn},
+        report::{FindingChange, MonitorStatus, Status, Transition},
     },
 };
 
 use super::Node;
-use crate::{
-    NEWS,
-    cluster::publish::Publisher,
-    output::{
-        http::{self, Board},
-        metrics::Metrics,
-        printable,
-    },
+use crate::output::{
+    LivePrinter,
+    http::{self, LatestVerdict},
+    log::{self, ALWAYS_SHOWN},
+    metrics::Metrics,
+    printable,
+    publish::Publisher,
 };
 
 const TRIM_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Daemon {
-    pub window: Duration,
     pub publisher: Option<Publisher>,
     addresses: Vec<SocketAddr>,
-    board: watch::Sender<Board>,
+    latest: watch::Sender<LatestVerdict>,
     metrics: Metrics,
+    /// Where cluster state came from at the start, in words, and whether it comes from a file.
+    origin: String,
+    has_cluster_file: bool,
     status: Status,
     trimmed: Instant,
 }
 
 impl Daemon {
     /// Serves from now on, so that a slow start does not look like a dead daemon.
-    pub fn listen(addresses: &[SocketAddr], window: Duration) -> Result<Self> {
-        let (board, reader) = watch::channel(Board { verdict: None, posted: Instant::now() });
+    pub fn listen(addresses: &[SocketAddr]) -> Result<Self> {
+        let (latest, reader) =
+            watch::channel(LatestVerdict { verdict: None, posted: Instant::now() });
         let metrics = Metrics::new()?;
         let serve =
             |address: &SocketAddr| http::serve(*address, reader.clone(), metrics.registry.clone());
         let addresses = addresses.iter().map(serve).collect::<Result<_>>()?;
         Ok(Self {
-            window,
             publisher: None,
             addresses,
-            board,
+            latest,
             metrics,
+            origin: String::new(),
+            has_cluster_file: false,
             status: Status::Unknown,
             trimmed: Instant::now(),
         })
     }
 
-    pub(super) fn handle(&mut self, output: &Output, node: &Node, cluster: &Cluster) {
+    pub(super) fn prepare(&mut self, node: &Node) {
+        self.origin = node.origin(&node.first_cluster);
+        self.has_cluster_file = node.follower.source.file.is_some();
+    }
+
+    pub(super) async fn stop(self) {
+        if let Some(publisher) = self.publisher {
+            publisher.stop().await;
+        }
+    }
+
+    pub(super) fn handle(&mut self, output: &Output, printer: &LivePrinter) {
         match output {
             Output::Start(start) => {
                 self.metrics.set_hooks(&start.hooks);
@@ -68,30 +81,33 @@ impl Daemon {
                     itertools::join(&start.hooks, ", "),
                     itertools::join(&self.addresses, " and "),
                 );
-                let from = printable(&node.origin(cluster));
-                tracing::info!(target: NEWS, "monitoring {name} with hooks {hooks}, at http://{address}; cluster state is from {from}");
+                let from = printable(&self.origin);
+                tracing::info!(target: ALWAYS_SHOWN, "monitoring {name} with hooks {hooks}, at http://{address}; cluster state is from {from}");
             }
             Output::Counted(flow) => self.metrics.count(flow, 1, flow.handshake_ns.as_slice()),
             Output::Repeated(flow, times) => self.metrics.count(flow, times.len(), times),
-            Output::Finding(change) => log(change),
-            Output::Standing(standing) => self.post(standing, node),
+            Output::Finding(change) => log_change(change),
+            Output::Status(status) => {
+                self.metrics.set_dropped_lines(printer.dropped_lines(), log::dropped_lines());
+                self.post(status);
+            }
             Output::Query(_) | Output::Flow(_) | Output::Control(_) | Output::Verdict(_) => {}
         }
     }
 
-    fn post(&mut self, standing: &Standing, node: &Node) {
-        let verdict = &standing.verdict;
+    fn post(&mut self, status: &MonitorStatus) {
+        let verdict = &status.verdict;
         // A file counts as current.
         let age = verdict
             .cluster_state
             .as_ref()
-            .map_or(node.source.file.as_ref().map(|_| 0), |state| state.age_s);
-        self.metrics.update(standing, age);
+            .map_or(self.has_cluster_file.then_some(0), |state| state.age_s);
+        self.metrics.update(status, age);
         self.publisher.iter().for_each(|publisher| publisher.offer(verdict));
         if std::mem::replace(&mut self.status, verdict.status) != verdict.status {
-            tracing::info!(target: NEWS, "{}", printable(&format!("{} is {}: {}", verdict.node, verdict.status, verdict.summary)));
+            tracing::info!(target: ALWAYS_SHOWN, "{}", printable(&format!("{} is {}: {}", verdict.node, verdict.status, verdict.summary)));
         }
-        self.board.send_replace(Board {
+        self.latest.send_replace(LatestVerdict {
             verdict: Some(Arc::new(verdict.clone())),
             posted: Instant::now(),
         });
@@ -106,17 +122,17 @@ impl Daemon {
     }
 }
 
-fn log(FindingChange { change, finding }: &FindingChange) {
+fn log_change(FindingChange { change, finding }: &FindingChange) {
     let what =
         format!("{change} {} on {} (scope {})", finding.cause, finding.subject(), finding.scope);
     let next = finding.next.first().map(|command| format!("; next: {command}")).unwrap_or_default();
     let line = printable(&match change {
-        Turn::Raised => format!("{what}: {}{next}", finding.summary),
-        Turn::Cleared => what,
-        Turn::Expired => format!("{what}: its flows stopped, and none was seen to succeed"),
+        Transition::Raised => format!("{what}: {}{next}", finding.summary),
+        Transition::Cleared => what,
+        Transition::Expired => format!("{what}: its flows stopped, and none was seen to succeed"),
     });
     match (change, finding.scope) {
-        (Turn::Raised, Scope::Node) => tracing::warn!(target: NEWS, "{line}"),
-        _ => tracing::info!(target: NEWS, "{line}"),
+        (Transition::Raised, Scope::Node) => tracing::warn!(target: ALWAYS_SHOWN, "{line}"),
+        _ => tracing::info!(target: ALWAYS_SHOWN, "{line}"),
     }
 }

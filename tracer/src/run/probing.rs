@@ -1,25 +1,23 @@
 //! Drives a run's probes, in rounds.
 
-use std::{
-    net::SocketAddr,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::mpsc::UnboundedSender;
 use tracer_core::{
-    Engine,
+    Engine, Output,
     model::{
         cluster::Cluster,
-        observation::Observation,
-        report::{FlowReport, Verdict},
+        host::Host,
+        observation::{Observation, Run},
+        report::Verdict,
     },
 };
 
 use super::Node;
 use crate::{
     host::{self, cgroups},
-    probe::{Plan, Routine, Schedule, Sender, Setting, Wishes},
+    probe::{MonitorProbes, Plan, Planner, ProbeOptions, Schedule, Sender},
 };
 
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(1);
@@ -36,9 +34,10 @@ pub enum Rounds {
 }
 
 pub struct Probing {
-    wishes: Wishes,
+    run: Run,
+    options: ProbeOptions,
     rounds: Rounds,
-    routine: Option<Routine>,
+    monitor: Option<MonitorProbes>,
     untested: Option<Vec<String>>,
     round_began: Instant,
     began: Instant,
@@ -49,11 +48,12 @@ pub struct Probing {
 }
 
 impl Probing {
-    pub fn new(wishes: Wishes, rounds: Rounds) -> Self {
+    pub fn new(node: &Node, options: ProbeOptions, rounds: Rounds) -> Self {
         let began = Instant::now();
         Self {
-            wishes,
-            routine: matches!(rounds, Rounds::Every(_)).then(Routine::default),
+            run: node.run().clone(),
+            options,
+            monitor: matches!(rounds, Rounds::Every(_)).then(MonitorProbes::default),
             rounds,
             untested: None,
             round_began: began,
@@ -67,7 +67,7 @@ impl Probing {
 
     /// Fails, before anything is attached, if what was asked for cannot be probed.
     pub fn check(&self, node: &Node) -> Result<()> {
-        self.plan(node, &node.first_cluster).map(drop)
+        self.plan(node.host(), &node.first_cluster).map(drop)
     }
 
     pub(super) fn prepare(
@@ -78,40 +78,43 @@ impl Probing {
         if let Some(Err(error)) = node.config.capture.cgroup.as_deref().map(cgroups::join) {
             self.notes.push(error.to_string());
         }
-        self.note_pods(node);
-        let probes = node.capture.probes.clone();
+        self.note_pods(node.host());
+        let probes = node.follower.capture.probes.clone();
         let announce = move |socket| probes.announce(socket);
         self.sender = Some(Sender::start(node.answerer.namespaces.clone(), announce, post)?);
         Ok(())
     }
 
-    fn plan(&self, node: &Node, cluster: &Cluster) -> Result<Plan> {
-        let (run, host) = (&node.run, &node.watcher.host);
+    fn plan(&self, host: &Host, cluster: &Cluster) -> Result<Plan> {
+        let run = &self.run;
         Plan::new(
-            &Setting {
+            &Planner {
                 filter: &run.filter,
                 cluster,
                 host,
                 node: &run.node,
                 netns: run.netns,
-                routine: self.routine.as_ref(),
+                monitor: self.monitor.as_ref(),
             },
-            &self.wishes,
+            &self.options,
         )
     }
 
-    fn note_pods(&mut self, node: &Node) {
-        if let Some(routine) = &mut self.routine {
-            routine.settled = node.watcher.host.pods.values().map(|pod| pod.netns).collect();
+    fn note_pods(&mut self, host: &Host) {
+        if let Some(monitor) = &mut self.monitor {
+            monitor.settled = host.pods.values().map(|pod| pod.netns).collect();
         }
     }
 
-    pub(super) fn retry(&mut self, addresses: &[SocketAddr]) {
-        self.routine.iter_mut().for_each(|routine| routine.retry = addresses.into());
-    }
-
-    pub(super) fn concluded(&mut self, flow: &FlowReport) {
-        self.schedule.iter_mut().for_each(|schedule| schedule.concluded(flow));
+    /// Learns probes' outcomes, and which addresses a monitor should try again.
+    pub(super) fn handle(&mut self, output: &Output) {
+        match (output, &mut self.schedule, &mut self.monitor) {
+            (Output::Flow(flow) | Output::Control(flow), Some(schedule), _) => {
+                schedule.concluded(flow)
+            }
+            (Output::Status(status), _, Some(monitor)) => monitor.retry.clone_from(&status.retry),
+            _ => {}
+        }
     }
 
     pub(super) fn progress(&self) -> (usize, usize) {
@@ -119,23 +122,19 @@ impl Probing {
     }
 
     /// Sends the probes that are due. Says whether the last round is over.
-    pub(super) fn advance(
-        &mut self,
-        node: &Node,
-        engine: &Engine,
-    ) -> Result<(Vec<Observation>, bool)> {
+    pub(super) fn advance(&mut self, engine: &Engine) -> Result<(Vec<Observation>, bool)> {
         if let Some(start) = self.next_round {
             if Instant::now() < start {
                 return Ok((Vec::new(), false));
             }
-            let mut plan = self.plan(node, engine.cluster())?;
-            self.note_pods(node);
+            let mut plan = self.plan(engine.host(), engine.cluster())?;
+            self.note_pods(engine.host());
             let afresh =
-                (self.schedule.is_some() && self.routine.is_none()).then_some(Observation::Round);
+                (self.schedule.is_some() && self.monitor.is_none()).then_some(Observation::Round);
             let notes: Vec<String> =
                 self.notes.iter().cloned().chain(plan.untested.drain(..)).collect();
             self.schedule =
-                Some(Schedule::new(plan, self.wishes.rate, host::now(), self.schedule.as_ref()));
+                Some(Schedule::new(plan, self.options.rate, host::now(), self.schedule.as_ref()));
             (self.round_began, self.next_round) = (Instant::now(), None);
             let is_news = self.untested.replace(notes.clone()).as_ref() != Some(&notes);
             return Ok((

@@ -30,8 +30,8 @@ impl Client {
         }
     }
 
-    /// Who sent a packet that is seen here first. None if it must have been seen before, and so
-    /// belongs to a flow that the filter left out.
+    /// Returns the client that sent the first packet seen of a flow. None if an earlier hook must
+    /// have seen the packet, which means that the filter left its flow out.
     pub(super) fn sending(hop: &Hop, world: &World) -> Option<Self> {
         let src = hop.tuple().src.ip();
         let by_program =
@@ -70,7 +70,7 @@ impl Flow {
             asked,
             target: world.cluster.target(asked.proto, asked.dst, &world.host, preferred),
             target_is_old: false,
-            reshaped: Time(0),
+            rules_changed: Time(0),
             started: time,
             last_seen: time,
             call: None,
@@ -127,7 +127,8 @@ impl Flow {
         world.run.count.is_none() && flow.interest_to(world).is_some()
     }
 
-    /// None if the user did not ask for it and no rule needs it.
+    /// Returns why the flow is to be followed. None if the user did not ask for it and no rule
+    /// needs it.
     pub(super) fn interest_to(&self, world: &World) -> Option<Interest> {
         let filter = &world.run.filter;
         let unrelated = matches!(self.target, Target::Other)
@@ -149,7 +150,7 @@ impl Flow {
     }
 }
 
-/// The flow's own source first, then its pod's other addresses.
+/// Returns the client's addresses: the flow's own source first, then its pod's others.
 fn addresses_of(client: Client, asked: Tuple, world: &World) -> Vec<IpAddr> {
     let pod = client.link().and_then(|link| world.host.pods.get(&link));
     let mut addresses = vec![asked.src.ip()];

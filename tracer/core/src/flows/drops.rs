@@ -2,13 +2,16 @@
 //!
 //! Reasons differ between kernels and many drops have none, so the functions count as well.
 
-use crate::model::{firewall::NetfilterHook, packet::Drop};
+use crate::{
+    datapath::Switch,
+    model::{firewall::NetfilterHook, packet::Drop},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DropKind {
     /// A copy, a duplicate, or a queue purged at close.
     Harmless,
-    /// It arrived, and nothing was listening.
+    /// The packet reached its destination, and no socket was listening.
     NoSocket,
     Netfilter(Option<NetfilterHook>),
     Xdp,
@@ -16,7 +19,8 @@ pub enum DropKind {
     TcEgress,
     CgroupIngress,
     CgroupEgress,
-    Ovs,
+    /// A software switch dropped it.
+    Switch,
     Checksum,
     ReversePath,
     Neighbor,
@@ -55,7 +59,6 @@ impl DropKind {
             "raw_",
             "rawv6_",
         ];
-        const OVS_FUNCTIONS: [&str; 3] = ["ovs_", "do_execute_actions", "clone_execute"];
         let reason = drop.reason.as_deref().unwrap_or("NOT_SPECIFIED");
         let function = drop.function.as_deref().unwrap_or("");
         let begins = |text: &str, prefixes: &[&str]| prefixes.iter().any(|p| text.starts_with(p));
@@ -70,9 +73,7 @@ impl DropKind {
             "SOCKET_FILTER" => Self::CgroupIngress,
             "BPF_CGROUP_EGRESS" => Self::CgroupEgress,
             "UDP_CSUM" | "TCP_CSUM" | "IP_CSUM" => Self::Checksum,
-            _ if reason.starts_with("OVS_") => Self::Ovs,
-            // Its module's reasons have no names without that module's BTF.
-            _ if begins(function, &OVS_FUNCTIONS) => Self::Ovs,
+            _ if Switch::of_drop(drop).is_some() => Self::Switch,
             "IP_RPFILTER" => Self::ReversePath,
             "OTHERHOST" => Self::OtherHost,
             "PKT_TOO_BIG" => Self::TooBig,
@@ -86,7 +87,8 @@ impl DropKind {
         }
     }
 
-    /// A kernel that has reasons gives one for each of these.
+    /// Classifies a drop by its function, on a kernel that gives no reasons. A newer kernel gives a
+    /// reason for each of these.
     fn on_old_kernel(function: &str, stack: &[String]) -> Self {
         match function {
             "__netif_receive_skb_core" | "sch_handle_ingress" => Self::TcIngress,
@@ -114,7 +116,7 @@ impl DropKind {
         }
     }
 
-    /// Whether it kept the packet from where it was going.
+    /// Whether the drop kept the packet from reaching its destination.
     pub fn is_fatal(self) -> bool {
         !matches!(self, Self::Harmless | Self::NoSocket)
     }
@@ -127,7 +129,8 @@ impl DropKind {
     }
 }
 
-/// The hook is named by the function that ran it, which is the caller of `nf_hook_slow`.
+/// Finds the netfilter hook of a drop in its stack. The caller of `nf_hook_slow` identifies the
+/// hook.
 fn netfilter_hook(stack: &[String]) -> Option<NetfilterHook> {
     let callers = stack.iter().skip_while(|function| !function.starts_with("nf_hook_slow"));
     let caller = callers.map(String::as_str).find(|function| {

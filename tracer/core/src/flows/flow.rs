@@ -11,13 +11,14 @@ use crate::model::{
     report::ClientKind,
 };
 
-/// Of each kind of packet, in each direction.
+/// The number of paths that a flow keeps for each kind of packet in each direction.
 const PATHS_KEPT: usize = 6;
 const LOOKUPS_KEPT: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Client {
-    /// Its namespace is unknown until it has been found.
+    /// A pod, by the node's interface to it. `netns` is None until the pod's namespace has been
+    /// found.
     Pod {
         link: IfIndex,
         netns: Option<NetnsId>,
@@ -53,14 +54,21 @@ impl Client {
 /// Why a flow is followed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Interest {
-    /// It is shown, and counts towards the verdict.
+    /// The flow is shown, and counts towards the verdict.
     Judged,
-    /// Nothing says what should become of it, so it is only shown.
+    /// The flow is only shown, because cluster state does not say where it should go.
     Shown,
     /// A resolver's own query, which is evidence for its clients' failures.
     Upstream,
     /// A probe straight to an endpoint of this Service address, which is evidence too.
     Control(SocketAddr),
+}
+
+impl Interest {
+    /// Whether the flow is one of the run's own, and not only evidence for another.
+    pub fn counts(self) -> bool {
+        matches!(self, Self::Judged | Self::Shown)
+    }
 }
 
 /// A DNS query and its reply.
@@ -78,13 +86,13 @@ pub struct Flow {
     pub interest: Interest,
     pub client: Client,
     pub pod: Option<Arc<Pod>>,
-    /// As the client asked for it. The source port is zero until one is known.
+    /// The tuple that the client asked for. Its source port is zero until one is known.
     pub asked: Tuple,
     pub target: Target,
-    /// Cluster state has changed since it last sent a packet.
+    /// Whether cluster state has changed since the flow last sent a packet.
     pub(super) target_is_old: bool,
-    /// Its packets from before this time may have met another form of its Service.
-    pub reshaped: Time,
+    /// When its Service last changed. Earlier packets may have met the old rules.
+    pub rules_changed: Time,
     pub started: Time,
     pub last_seen: Time,
     pub call: Option<Call>,
@@ -92,18 +100,18 @@ pub struct Flow {
     pub probe_result: Option<ProbeResult>,
     /// The socket's tuple, after any socket load balancer.
     pub opened: Option<Tuple>,
-    /// The tuple with which the client's packets came into view.
+    /// The tuple of the client's packets at the first hook that saw them.
     pub wire: Option<Tuple>,
     /// Every tuple that its requests had, in the order first seen.
     pub aliases: Vec<Tuple>,
-    /// The backend, where no hop showed it and conntrack did.
+    /// The backend according to conntrack, if no hop showed it.
     pub tracked_backend: Option<SocketAddr>,
-    /// Its backend was an endpoint once, whatever it is now.
+    /// Whether its backend has been an endpoint of its Service at any time during the flow.
     pub backend_was_listed: bool,
     pub established: Option<Time>,
-    /// It was open before the run, so its handshake was not seen.
+    /// Whether it was open before the run, so that its handshake was not seen.
     pub predates_run: bool,
-    /// Conntrack had seen a reply before the run.
+    /// Whether conntrack had seen a reply before the run.
     pub replied_before: bool,
     pub paths: Vec<Path>,
     pub lookups: Vec<Lookup>,
@@ -154,35 +162,36 @@ impl Flow {
         self.stalls[direction as usize].as_ref()
     }
 
-    /// What the address asked for became.
+    /// The backend: the destination after NAT. None if the destination was not translated.
     pub fn backend(&self) -> Option<SocketAddr> {
         let translated =
             self.aliases.iter().rev().map(|alias| alias.dst).find(|dst| *dst != self.asked.dst);
         translated.or(self.tracked_backend)
     }
 
-    /// Where its packets are really going.
+    /// The destination after any NAT.
     pub fn destination(&self) -> SocketAddr {
         self.backend().unwrap_or(self.asked.dst)
     }
 
-    /// The step at which a reply reached the client with addresses that it does not know.
+    /// Returns the step at which a reply reached the client without its translation undone, so that
+    /// the client's socket could not match it.
     pub fn untranslated<'a>(&self, reply: &'a Path) -> Option<&'a Hop> {
         let expected = |hop: &Hop| [self.wire, self.opened].contains(&Some(hop.tuple().reversed()));
         let at_client = |hop: &&Hop| hop.enters_pod && hop.index() == self.client.link();
         let entering = reply.hops().find(at_client).filter(|_| reply.fatal_drop().is_none());
-        let turned_away = || {
+        let rejected = || {
             // A host's packets are translated before any hook, so only its socket's tuple counts.
-            let strange = |hop: &&Hop| match self.client {
+            let is_unexpected = |hop: &&Hop| match self.client {
                 Client::Host => self.opened.is_some_and(|own| own != hop.tuple().reversed()),
                 Client::Pod { .. } => !expected(hop) && hop.tuple().src != self.asked.dst,
                 Client::External => hop.tuple().src != self.asked.dst,
             };
-            reply.closed_door().filter(strange)
+            reply.no_socket_drop().filter(is_unexpected)
         };
         match entering {
             Some(hop) => (!expected(hop)).then_some(hop),
-            None => turned_away(),
+            None => rejected(),
         }
     }
 
@@ -257,7 +266,8 @@ impl Flow {
         }
     }
 
-    /// Keeps the first path of a kind, the last ones, and the two on either side of a silence.
+    /// Discards one path if the flow has too many of this kind. The first, the latest, the last
+    /// answered and the first unanswered are kept.
     fn make_room(&mut self, direction: Direction, kind: Kind) {
         let alike = |path: &Path| path.direction == direction && path.kind().is_like(kind);
         if self.paths.len() < PATHS_KEPT
@@ -295,7 +305,7 @@ impl Flow {
                     lookup.answer = answer;
                 }
             }
-            // What answers in another protocol is no resolver, so this is plain UDP.
+            // A reply that is not DNS shows that the server is no resolver, so this is plain UDP.
             (Direction::Reply, _) => self.lookups.clear(),
             (Direction::Request, _) => {}
         }
@@ -314,7 +324,7 @@ impl Flow {
                 match stall {
                     Some(stall) if stall.key == packet.key => stall.repeat(hop.time(), true),
                     // The rest of the window is dropped too, but only its start is sent again.
-                    Some(stall) if hop.time() < stall.lapses() => {}
+                    Some(stall) if hop.time() < stall.next_copy_overdue() => {}
                     _ => *stall = Some(Stall::new(packet.key, hop.time(), size)),
                 }
             }

@@ -19,7 +19,7 @@ const KEY_LIFETIME: Duration = Duration::from_secs(5);
 
 type Owner = (FlowId, Direction);
 
-/// How well a flow with the same key fits a sighting. Less is better.
+/// How well a packet matches a flow that has the same key. The best match comes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fit {
     SameTuple,
@@ -37,12 +37,12 @@ impl Flows {
         }
         let Some((id, direction)) = self.owner(&hop, world) else {
             if packet.kind == Kind::Rst && hop.is_origin() {
-                self.stray_resets.insert(packet.key, hop);
+                self.unmatched_resets.insert(packet.key, hop);
             }
             return None;
         };
         self.index_key(packet.key, id, direction);
-        let earlier = (packet.kind == Kind::Rst).then(|| self.stray_resets.remove(&packet.key));
+        let earlier = (packet.kind == Kind::Rst).then(|| self.unmatched_resets.remove(&packet.key));
         let earlier = earlier.flatten().filter(|_| !hop.is_origin());
         let flow = self.live.get_mut(&id)?;
         if packet.kind.opens() {
@@ -73,25 +73,29 @@ impl Flows {
                 self.open(hop, world)
             }
             Kind::Datagram(_) => {
-                let known =
-                    self.by_alias(packet.tuple).or_else(|| self.revive(packet.tuple, time, world));
+                let known = self
+                    .by_alias(packet.tuple)
+                    .or_else(|| self.resume_connection(packet.tuple, time, world));
                 known.or_else(|| self.open(hop, world))
             }
-            // An error travels against the packet that it quotes.
+            // An ICMP error travels in the opposite direction to the packet that it quotes.
             Kind::Icmp(_) => {
-                let known =
-                    self.by_alias(packet.tuple).or_else(|| self.revive(packet.tuple, time, world));
+                let known = self
+                    .by_alias(packet.tuple)
+                    .or_else(|| self.resume_connection(packet.tuple, time, world));
                 known.map(|(id, quoted)| (id, quoted.opposite()))
             }
             Kind::SynAck | Kind::Fin => self.by_alias(packet.tuple),
-            Kind::Rst => {
-                self.by_alias(packet.tuple).or_else(|| self.revive(packet.tuple, time, world))
-            }
+            Kind::Rst => self
+                .by_alias(packet.tuple)
+                .or_else(|| self.resume_connection(packet.tuple, time, world)),
             Kind::Segment if hop.dropped == Some(DropKind::Harmless) => None,
             Kind::Segment => {
-                let known =
-                    self.by_alias(packet.tuple).or_else(|| self.revive(packet.tuple, time, world));
-                // A sender on this node reports its retransmissions, with a better tuple than this.
+                let known = self
+                    .by_alias(packet.tuple)
+                    .or_else(|| self.resume_connection(packet.tuple, time, world));
+                // For a sender on this node, the retransmit hook starts the flow, and has its tuple
+                // from before NAT.
                 let from_afar = !world.is_local(packet.tuple.src.ip());
                 let lost = hop.dropped.is_some_and(DropKind::is_fatal);
                 known.or_else(|| {
@@ -129,7 +133,7 @@ impl Flows {
         let client = Client::sending(hop, world)?;
         let call = hop.seen.socket.and_then(|socket| self.calls.get(&socket)).cloned();
         let asked = Tuple { dst: call.as_ref().map_or(tuple.dst, |call| call.dst), ..tuple };
-        let mut flow = self.draft(client, asked, hop.time(), world);
+        let mut flow = self.new_flow(client, asked, hop.time(), world);
         flow.call = call;
         Some((self.admit(flow, world)?, Direction::Request))
     }

@@ -8,11 +8,11 @@ use crate::{
     world::World,
 };
 
-/// For how long a monitor counts other handshakes under one that it has judged.
+/// The time for which a monitor counts identical handshakes under one that it has judged.
 pub const EXAMPLE_LIFETIME: Duration = Duration::from_secs(1);
 
 impl Flow {
-    /// Whether it was one datagram or one round of lookups, and needs nothing more.
+    /// Whether the flow was a single datagram or a single round of DNS lookups, and has finished.
     pub fn is_over(&self, outcome: Outcome) -> bool {
         let is_brief = self.requests().count() <= self.lookups.len().clamp(1, 2);
         self.proto() == Protocol::Udp
@@ -24,7 +24,7 @@ impl Flow {
     pub fn lifetime(&self, outcome: Outcome, world: &World) -> Duration {
         let (closed, was_reset) = (self.is_closed(), self.was_reset());
         Duration::from_millis(match (outcome, self.proto()) {
-            (Outcome::Delivered, Protocol::Tcp) if closed && world.is_monitored => {
+            (Outcome::Delivered, Protocol::Tcp) if closed && world.mode.is_monitor() => {
                 2 * EXAMPLE_LIFETIME.as_millis() as u64
             }
             // The segment that provoked a reset may be dropped just after it.

@@ -1,4 +1,4 @@
-//! One packet's way through the node.
+//! The path of one packet through the node.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::{
     world::World,
 };
 
-/// A loop repeats long before this.
+/// The most hops that a path keeps. A routing loop shows in far fewer.
 const MAX_HOPS: usize = 24;
 const USUAL_HOPS: usize = 2;
 
@@ -33,17 +33,18 @@ impl Direction {
 #[derive(Clone, Debug)]
 pub struct Hop {
     pub seen: Sighting,
-    /// None in a pod, and for a drop without a device.
+    /// The node's interface. None for a drop in a pod, and for a drop without a device.
     pub link: Option<Arc<Link>>,
     pub dropped: Option<DropKind>,
-    /// It goes to a pod that has its destination address, and is no flooded copy.
+    /// Whether the packet enters the pod that has its destination address here. A copy that a
+    /// bridge floods does not count.
     pub enters_pod: bool,
-    pub on_ovs_port: bool,
+    pub on_switch_port: bool,
 }
 
 impl Hop {
     pub fn new(mut seen: Sighting, world: &World) -> Self {
-        // No rule reads them, and flows are many.
+        // The packet's bytes are dropped to save memory, since no rule reads them.
         seen.bytes = None;
         let dst = match seen.packet.kind {
             Kind::Icmp(_) => seen.packet.tuple.src.ip(),
@@ -71,7 +72,7 @@ impl Hop {
             Some(DropKind::OtherHost | DropKind::Other) if pod_netns.is_some() && flooded => {
                 dropped = Some(DropKind::Harmless)
             }
-            // It is the tunnel that has no socket, and the backend was never asked.
+            // The tunnel's port has no socket, so the packet never reached its backend.
             Some(DropKind::NoSocket) if seen.packet.tunnel.is_some() => {
                 dropped = Some(DropKind::Other)
             }
@@ -79,8 +80,9 @@ impl Hop {
         }
         let to_pod = link.as_ref().is_some_and(|link| link.role == Role::Pod);
         let enters_pod = seen.point == Point::TcEgress && to_pod && !flooded;
-        let on_ovs_port = link.as_ref().is_some_and(|link| world.host.is_ovs_port(link));
-        Self { seen, link, dropped, enters_pod, on_ovs_port }
+        let on_switch_port =
+            link.as_ref().is_some_and(|link| world.host.switch_of_port(link).is_some());
+        Self { seen, link, dropped, enters_pod, on_switch_port }
     }
 
     pub fn tuple(&self) -> Tuple {
@@ -103,7 +105,7 @@ impl Hop {
         self.link.as_ref().map_or("an unknown interface", |link| &link.name)
     }
 
-    pub fn drop(&self) -> Option<&Drop> {
+    pub fn drop(&self) -> Option<&Arc<Drop>> {
         match &self.seen.point {
             Point::Drop(drop) => Some(drop),
             _ => None,
@@ -126,12 +128,13 @@ impl Hop {
         matches!(self.role(), Some(Role::Outward | Role::Tunnel))
     }
 
-    /// Whether packets enter the node's view here: from a pod, from outside, or from its own stack.
+    /// Whether this is a packet's first hook on the node: it comes from a pod, from outside, or
+    /// from the node's own stack.
     pub fn is_origin(&self) -> bool {
         match self.seen.point {
             Point::Xdp | Point::TcIngress => self.faces_out() || self.role() == Some(Role::Pod),
-            // What ovs-vswitchd sends on is a new packet to the kernel, that came in by no interface.
-            Point::TcEgress => self.seen.arrived_by.is_none() && !self.on_ovs_port,
+            // A packet that a switch's daemon sends on is new to the kernel, and came in by no interface.
+            Point::TcEgress => self.seen.arrived_by.is_none() && !self.on_switch_port,
             Point::Drop(_) => false,
         }
     }
@@ -209,7 +212,7 @@ impl Path {
         self.steps.iter().filter(|step| step.dropped.is_none())
     }
 
-    /// The drop that ended it. If the packet went on, what was dropped was a copy.
+    /// The drop that ended the packet. A drop that a later hop follows was only that of a copy.
     pub fn fatal_drop(&self) -> Option<&Hop> {
         let after_last_hop = self.steps.iter().rev().take_while(|step| step.dropped.is_some());
         let drop =
@@ -219,14 +222,15 @@ impl Path {
         (!(by_bridge && self.hops().any(|hop| hop.enters_pod))).then_some(drop)
     }
 
-    pub fn closed_door(&self) -> Option<&Hop> {
+    /// The drop that shows that it arrived, and that nothing was listening.
+    pub fn no_socket_drop(&self) -> Option<&Hop> {
         self.steps.iter().find(|step| step.dropped == Some(DropKind::NoSocket))
     }
 
     /// The hop by which it left the node.
     pub fn exit(&self) -> Option<&Hop> {
         let last = self.hops().next_back().filter(|_| self.fatal_drop().is_none())?;
-        // A dummy device swallows what it is given, without a drop.
+        // A dummy device discards packets without reporting a drop.
         let swallowed =
             last.link.as_ref().is_some_and(|link| link.kind.as_deref() == Some("dummy"));
         (last.is_egress() && (last.faces_out() || swallowed)).then_some(last)
@@ -242,10 +246,11 @@ impl Path {
         self.hops().rfind(|hop| hop.is_ingress())
     }
 
-    /// Whether its fate on this node is known. Into a tunnel device is not yet off the node.
+    /// Whether the packet was dropped, was delivered, or left the node. A packet that has only
+    /// entered a tunnel device has not left yet.
     pub fn is_settled(&self) -> bool {
         self.fatal_drop().is_some()
-            || self.closed_door().is_some()
+            || self.no_socket_drop().is_some()
             || self.entry().is_some()
             || self.exit().is_some_and(|hop| hop.role() == Some(Role::Outward))
     }

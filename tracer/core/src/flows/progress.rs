@@ -7,21 +7,22 @@ use crate::{
     model::{
         net::{Protocol, Time},
         observation::ProbeResult,
-        packet::{IcmpMeaning, Kind},
+        packet::{IcmpMeaning, Kind, ResponseCode},
     },
-    world::World,
+    world::{GapKind, World},
 };
 
-/// ARP gives up after 3 s, and only then says what became of a packet.
+/// The time to wait for a packet that is still on the node. ARP gives up after 3 s, and only then
+/// is the packet dropped.
 const PATIENCE_ON_NODE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Progress {
     WaitingUntil(Time),
     Succeeded,
-    /// Something in the client's own pod answered.
+    /// A proxy in the client's own pod answered.
     Proxied,
-    /// UDP that nothing answers, and nothing says should be answered.
+    /// UDP that got no reply, and is not known to need one.
     OneWay,
     Failed(Failure),
 }
@@ -37,14 +38,14 @@ pub enum Failure {
     /// A resolver answered with an error, or left some queries out.
     Lookup,
     Stalled(Direction),
-    /// It was reset because the node forgot its translation.
+    /// The connection was reset because the node lost its conntrack entry.
     Reset,
 }
 
 impl Flow {
     pub fn progress(&self, world: &World) -> Progress {
         match self.proto() {
-            Protocol::Tcp if self.shook_hands() => self.established_progress(world),
+            Protocol::Tcp if self.handshake_completed() => self.established_progress(world),
             Protocol::Tcp => self.unanswered_progress(None, true, world.now),
             Protocol::Udp if self.is_only_a_call() => Progress::Failed(Failure::NeverSent),
             Protocol::Udp if self.lookups.is_empty() => self.datagram_progress(world),
@@ -52,7 +53,8 @@ impl Flow {
         }
     }
 
-    /// A UDP call that no packet followed. That is usual, unless the call had no route.
+    /// Whether this is a UDP `connect()` or `sendmsg()` that no packet followed. That is normal,
+    /// unless the call had no route.
     pub fn is_only_a_call(&self) -> bool {
         self.proto() == Protocol::Udp
             && self.paths.is_empty()
@@ -61,16 +63,30 @@ impl Flow {
     }
 
     pub(super) fn is_open_connection(&self) -> bool {
-        self.proto() == Protocol::Tcp && self.shook_hands()
+        self.proto() == Protocol::Tcp && self.handshake_completed()
     }
 
-    /// Whether the answer to its latest requests may be among the events that were lost.
-    pub fn may_be_incomplete(&self, world: &World) -> bool {
-        let asked = self.requests().next_back().map_or(self.started, Path::started);
-        world.last_loss >= Some(asked.before(PATIENCE_ON_NODE).max(self.started))
+    /// Returns the kind of gap in the events that may hide the flow's reply. None if the flow was
+    /// seen to go unanswered for long enough.
+    pub fn silence_gap(&self, world: &World) -> Option<GapKind> {
+        let unanswered = self.lookups.iter().find(|lookup| lookup.answer.is_none());
+        let first = unanswered.map(|lookup| lookup.sent).or(self.first_unanswered());
+        let last = self.requests().next_back().map_or(self.started, Path::started);
+        let is_settled = self.paths.is_empty() || self.requests().any(Path::is_settled);
+        let patience = if is_settled { PATIENCE } else { PATIENCE_ON_NODE };
+        let until = world.now.min(last + patience);
+        world.gaps.breaking(first.unwrap_or(self.started), until, patience)
     }
 
-    fn shook_hands(&self) -> bool {
+    /// The first error that a resolver answered with, and how long that took.
+    pub fn lookup_error(&self) -> Option<(ResponseCode, Duration)> {
+        self.lookups.iter().find_map(|lookup| {
+            let (time, code) = lookup.answer.filter(|(_, code)| code.is_failure())?;
+            Some((code, time - lookup.sent))
+        })
+    }
+
+    fn handshake_completed(&self) -> bool {
         self.predates_run
             || self.established.is_some()
             || self.probe_result == Some(ProbeResult::Answered)
@@ -94,7 +110,7 @@ impl Flow {
         });
         if self.stayed_in_pod(world) {
             Progress::Proxied
-        } else if self.forgotten().is_some() {
+        } else if self.lost_translation().is_some() {
             Progress::Failed(Failure::Reset)
         } else if let Some(direction) = stalled {
             Progress::Failed(Failure::Stalled(direction))
@@ -105,7 +121,8 @@ impl Flow {
         }
     }
 
-    /// A client elsewhere that keeps sending its SYN has not got the answer that left here.
+    /// Whether a remote client keeps sending its SYN, which shows that it does not get the SYN-ACK
+    /// that left this node.
     fn answer_never_arrives(&self) -> bool {
         let (Some(first), Some(last)) = (self.replies().next(), self.replies().next_back()) else {
             return false;
@@ -117,8 +134,8 @@ impl Flow {
             && !self.has(Direction::Request, Kind::Rst)
     }
 
-    /// The step that shows an open connection's packets going without their translation.
-    pub fn forgotten(&self) -> Option<&Hop> {
+    /// Returns the step that shows that an open connection's packets are no longer translated.
+    pub fn lost_translation(&self) -> Option<&Hop> {
         let backend = self.backend()?;
         // Once both ends have closed, or one has reset, conntrack is right to forget.
         let sent =
@@ -130,7 +147,7 @@ impl Flow {
             return None;
         }
         let first = reset.first();
-        let strange = match (reset.direction, self.client) {
+        let is_unexpected = match (reset.direction, self.client) {
             (Direction::Request, Client::Pod { .. } | Client::External) => {
                 Some(first.tuple()) != self.wire
                     && first.tuple().dst == backend
@@ -142,11 +159,11 @@ impl Flow {
         // The kernel sends its reset before it frees the segment that provoked it.
         let provoked = |path: &&Path| path.started() - reset.started() < Duration::from_millis(50);
         let segments = self.paths(Direction::Reply).filter(|path| path.kind() == Kind::Segment);
-        let turned_away = segments.filter(provoked).find_map(|path| self.untranslated(path));
-        turned_away.or(strange.then_some(first))
+        let rejected = segments.filter(provoked).find_map(|path| self.untranslated(path));
+        rejected.or(is_unexpected.then_some(first))
     }
 
-    /// The RST or ICMP error that turned a request away after `since`.
+    /// The RST or ICMP error that refused a request after `since`.
     pub fn refusal(&self, since: Option<Time>) -> Option<&Path> {
         self.paths(Direction::Reply).rfind(|path| {
             Some(path.started()) > since
@@ -158,14 +175,15 @@ impl Flow {
         })
     }
 
-    /// Judges the requests sent after the answer at `since`, none of which has one.
+    /// Returns the progress of the unanswered requests. `since` is the time of the last answer.
     fn unanswered_progress(&self, since: Option<Time>, expects_reply: bool, now: Time) -> Progress {
         let later = |path: &&Path| Some(path.started()) > since;
         let mut waiting = self.requests().filter(later);
         if self.replies().filter(later).any(|reply| self.untranslated(reply).is_some()) {
             return Progress::Failed(Failure::Untranslated);
         }
-        if self.refusal(since).is_some() || waiting.clone().any(|path| path.closed_door().is_some())
+        if self.refusal(since).is_some()
+            || waiting.clone().any(|path| path.no_socket_drop().is_some())
         {
             return Progress::Failed(Failure::Refused);
         }
@@ -233,18 +251,15 @@ impl Flow {
     }
 
     fn lookup_progress(&self, now: Time) -> Progress {
-        if self
-            .lookups
-            .iter()
-            .any(|lookup| lookup.answer.is_some_and(|(_, code)| code.is_failure()))
-        {
+        if self.lookup_error().is_some() {
             return Progress::Failed(Failure::Lookup);
         }
         let Some(lost) = self.lookups.iter().find(|lookup| lookup.answer.is_none()) else {
             return Progress::Succeeded;
         };
         let answered = self.last_answer().map(Path::started);
-        // Queries sent together are one exchange, and half an answer is not the path going silent.
+        // Queries that were sent together are one exchange. If some of them are answered, the path
+        // works.
         let together = |time: Time| lost.sent - time < Duration::from_millis(100);
         if self.lookups.iter().any(|lookup| lookup.answer.is_some() && together(lookup.sent))
             && answered.is_some_and(|time| {
@@ -272,7 +287,7 @@ impl Flow {
         }
     }
 
-    /// For a flow that has failed, when the first packet that got nowhere was sent.
+    /// When a failed flow sent its first packet that was not answered.
     pub fn failing_since(&self) -> Time {
         let stalled = self.stalls.iter().flatten().map(|stall| stall.first).min();
         stalled.or(self.first_unanswered()).unwrap_or(if self.last_answer().is_some() {
@@ -282,10 +297,13 @@ impl Flow {
         })
     }
 
-    /// When its progress may next change with no packet to prompt it.
+    /// The next time at which a timeout may change the flow's progress.
     pub fn next_review(&self, now: Time) -> Option<Time> {
-        let stalls =
-            self.stalls.iter().flatten().flat_map(|stall| [stall.first + PATIENCE, stall.lapses()]);
+        let stalls = self
+            .stalls
+            .iter()
+            .flatten()
+            .flat_map(|stall| [stall.first + PATIENCE, stall.next_copy_overdue()]);
         let waiting = self.first_unanswered();
         let silences =
             waiting.into_iter().flat_map(|sent| [sent + PATIENCE, sent + PATIENCE_ON_NODE]);

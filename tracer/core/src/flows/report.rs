@@ -1,10 +1,11 @@
-//! A flow, as it is shown.
+//! Builds the report of a flow, which the outputs show.
 
 use super::{Flow, Hop, Path};
 use crate::{
+    facts::Unhooked,
     model::{
         cause::Cause,
-        net::{Brief, Time},
+        net::Time,
         packet::{Kind, Point},
         report::{DropReport, FlowReport, HopHook, HopReport, LookupReport, Outcome, Process},
     },
@@ -12,7 +13,7 @@ use crate::{
 };
 
 impl Flow {
-    /// `request` and `reply` are the packets that tell its story.
+    /// Builds the flow's report. `request` and `reply` are the two packets whose hops it lists.
     pub fn report(
         &self,
         (outcome, cause): (Outcome, Option<Cause>),
@@ -28,6 +29,7 @@ impl Flow {
         let first_answer = self.replies().find(|reply| self.reaches_client(reply));
         let answered = first_answer.map(|reply| reply.last().time()).or(self.established);
         let age = self.pod.as_ref().and_then(|pod| world.age_of(pod, self.started));
+        let unhooked = outcome.is_failure().then(|| self.unhooked(world)).flatten();
         FlowReport {
             id: self.id,
             node: world.run.node.clone(),
@@ -63,24 +65,24 @@ impl Flow {
             retried: outcome == Outcome::Delivered && self.was_retried(),
             probe: self.probe.map(|probe| probe.id),
             pod_age_s: age.filter(|_| outcome.is_failure()).map(|age| age.as_secs()),
-            not_seen: self.blind_spot(world).filter(|_| outcome.is_failure()).into_iter().collect(),
+            not_seen: Vec::from_iter(unhooked.map(|unhooked| unhooked.to_string())),
             started: self.started,
         }
     }
 
-    /// What its pod sent before the hooks were on its interface.
-    pub fn blind_spot(&self, world: &World) -> Option<String> {
-        let link = self.client.link()?;
-        let name = world.host.links.get(&link).map(|link| &link.name)?;
-        match world.hooked.get(&link) {
-            None => Some(format!("not seen: {name}, which has no hooks")),
-            Some(hooked) if hooked.time > self.started => Some(format!(
-                "not seen: the flow's first {}, before the hooks were on {name}",
-                Brief(hooked.time - self.started)
-            )),
-            Some(hooked) => (hooked.missed > 0).then(|| {
-                let (missed, when) = (hooked.missed, world.when(hooked.time));
-                format!("not seen: the pod's first {missed} packets, before the hooks were on {name} {when}")
+    /// Says which of its pod's packets were sent before the hooks were on the pod's interface.
+    pub fn unhooked(&self, world: &World) -> Option<Unhooked> {
+        let index = self.client.link()?;
+        let link = world.host.links.get(&index)?.name.clone();
+        match world.hooked.get(&index) {
+            None => Some(Unhooked::Always { link }),
+            Some(hooked) if hooked.time > self.started => {
+                Some(Unhooked::StartOfFlow { link, length: hooked.time - self.started })
+            }
+            Some(hooked) => (hooked.missed > 0).then(|| Unhooked::StartOfPod {
+                link,
+                packets: hooked.missed,
+                into_run: world.elapsed(hooked.time),
             }),
         }
     }
@@ -91,7 +93,7 @@ fn nanos(later: Time, earlier: Time) -> u64 {
 }
 
 fn hop_report(hop: &Hop, zero: Time) -> HopReport {
-    // An error travels against the packet that it quotes.
+    // An ICMP error travels in the opposite direction to the packet that it quotes.
     let (tuple, icmp) = match hop.seen.packet.kind {
         Kind::Icmp(icmp) => {
             (hop.tuple().reversed(), Some(format!("{} from {}", icmp.meaning(), icmp.sender)))

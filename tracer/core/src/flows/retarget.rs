@@ -1,22 +1,23 @@
-//! Keeps each flow's target in step with cluster state, as far as its packets are.
+//! Updates each flow's Service when cluster state changes.
 
 use std::time::Duration;
 
 use super::{Flow, Flows, Interest};
 use crate::{
     model::{
-        cluster::{Door, Target},
+        cluster::{FrontendKind, Target},
         net::Time,
         service::Name,
     },
     world::World,
 };
 
-/// News of a change may come this long after the proxy has acted on it.
-const NEWS_LAG: Duration = Duration::from_secs(5);
+/// The longest time by which viptrace may learn of a Service's change later than the proxy does.
+const UPDATE_LAG: Duration = Duration::from_secs(5);
 
 impl Flows {
-    /// A flow that has long been silent is still judged by the Service that its packets met.
+    /// Updates the flows of the Services that have changed. A flow that has long been silent keeps
+    /// the Service as it was when the flow last sent a packet.
     pub fn retarget(&mut self, world: &World, has_changed: impl Fn(&Name) -> bool) {
         for flow in self.live.values_mut() {
             flow.pod =
@@ -27,7 +28,7 @@ impl Flows {
             }
             let now_listed = name
                 .and_then(|name| world.cluster.service(name)?.endpoint_at(flow.backend()?.ip()));
-            if world.now - flow.last_seen < NEWS_LAG || now_listed.is_some() {
+            if world.now - flow.last_seen < UPDATE_LAG || now_listed.is_some() {
                 flow.retarget(world);
             } else {
                 flow.target_is_old = true;
@@ -37,11 +38,11 @@ impl Flows {
 }
 
 impl Flow {
-    /// To be called as a packet comes.
+    /// Updates the flow's Service when a packet arrives, if that was put off while it was silent.
     pub(super) fn catch_up(&mut self, time: Time, world: &World) {
         if self.target_is_old {
             self.retarget(world);
-            self.reshaped = time;
+            self.rules_changed = time;
         }
     }
 
@@ -55,16 +56,19 @@ impl Flow {
             &world.host,
             old.map(|service| &service.name),
         );
-        if target.service().is_some_and(|new| world.lag.was_reshaped(&new.name, world.now)) {
-            self.reshaped = world.now;
+        if target.service().is_some_and(|new| world.lag.needed_new_rules(&new.name, world.now)) {
+            self.rules_changed = world.now;
         }
-        match self.target.door() {
+        match self.target.frontend_kind() {
             _ if target.service().is_some() => self.target = target,
-            // An open connection outlives its Service, and an endpoint's flows its listing.
+            // An open connection keeps a Service that was deleted, and so does a flow straight to
+            // an endpoint.
             _ if self.is_open_connection() => {}
-            None | Some(Door::Endpoint) => {}
-            Some(Door::ClusterIp) if old.is_some() => self.target = Target::Vip { certain: true },
-            Some(Door::ClusterIp) => {}
+            None | Some(FrontendKind::Endpoint) => {}
+            Some(FrontendKind::ClusterIp) if old.is_some() => {
+                self.target = Target::Vip { certain: true }
+            }
+            Some(FrontendKind::ClusterIp) => {}
             Some(_) if self.probe.is_none() => {
                 (self.target, self.interest) = (target, Interest::Shown)
             }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::model::net::{PacketKey, Time};
 
 pub const PATIENCE: Duration = Duration::from_secs(2);
-/// A retransmission and its drop are one event.
+/// The time within which a retransmission and a drop are taken to be of the same packet.
 const SAME_COPY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +20,8 @@ pub struct Stall {
     pub copies: u32,
     /// The size of the IP packet that does not get through.
     pub size: u32,
-    /// The mean size of those that did. Known only for a sender on this node.
+    /// The mean size of the packets that were acknowledged. It is known only for a sender on this
+    /// node.
     pub passed_size: Option<u32>,
     last_dropped: Option<Time>,
     /// When either end reset the connection.
@@ -52,13 +53,14 @@ impl Stall {
     }
 
     /// When the next copy is overdue.
-    pub fn lapses(&self) -> Time {
+    pub fn next_copy_overdue(&self) -> Time {
         self.last + self.gap.mul_f32(2.5) + Duration::from_millis(1200)
     }
 
     pub fn has_failed(&self, now: Time) -> bool {
-        /// After this long, silence more likely means that the sender gave up.
-        const HOPELESS: Duration = Duration::from_secs(20);
+        /// The length of a stall after which silence more likely means that the sender gave up than
+        /// that it recovered.
+        const GIVE_UP_AFTER: Duration = Duration::from_secs(20);
         let span = self.last - self.first;
         let last_copy_lost = self.last_dropped.is_some_and(|time| self.last - time <= SAME_COPY);
         let until = self.abandoned.unwrap_or(now);
@@ -66,6 +68,6 @@ impl Stall {
         self.copies >= 3
             && stuck
             && until - self.first >= PATIENCE
-            && (until < self.lapses() || span >= HOPELESS)
+            && (until < self.next_copy_overdue() || span >= GIVE_UP_AFTER)
     }
 }

@@ -21,7 +21,7 @@ use crate::{
     world::World,
 };
 
-/// Flows followed at once. Past it, new flows are counted as lost.
+/// The most flows that are followed at once. Further ones are counted as lost.
 pub const CAPACITY: usize = 1 << 18;
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ pub struct Flows {
     /// Connections from before the run, by their original and their translated tuple.
     pub(super) earlier: HashMap<Tuple, Connection>,
     /// Resets of no known flow, in case a later hop shows whose they are.
-    pub(super) stray_resets: Recent<PacketKey, Hop, { 1 << 8 }>,
+    pub(super) unmatched_resets: Recent<PacketKey, Hop, { 1 << 8 }>,
     last_id: u64,
     /// Flows that count towards `--count`.
     counted: u64,
@@ -96,7 +96,8 @@ impl Flows {
         }
     }
 
-    /// In a run without end, lets go of what has not been used since the last call but one.
+    /// Forgets the index entries that have not been used since the call before the last. Only a
+    /// monitor calls this.
     pub fn age(&mut self) {
         self.by_key.age();
         self.by_socket.age();
@@ -120,18 +121,18 @@ impl Flows {
         }
     }
 
-    pub(super) fn draft(&self, client: Client, asked: Tuple, time: Time, world: &World) -> Flow {
+    pub(super) fn new_flow(&self, client: Client, asked: Tuple, time: Time, world: &World) -> Flow {
         Flow::new(self.next_id(), client, asked, time, world)
     }
 
-    /// Follows a drafted flow, if it is wanted and there is room.
+    /// Starts to follow a new flow, if the filter wants it and there is room.
     pub(super) fn admit(&mut self, mut flow: Flow, world: &World) -> Option<FlowId> {
         flow.interest = match flow.probe {
             Some(Probe { control_for: Some(address), .. }) => Interest::Control(address),
             Some(_) => Interest::Judged,
             None => flow.interest_to(world)?,
         };
-        let counts = matches!(flow.interest, Interest::Judged | Interest::Shown)
+        let counts = flow.interest.counts()
             && !(flow.predates_run && flow.proto() == Protocol::Tcp)
             && !(flow.is_only_a_call() && flow.asked.src.port() == 0);
         if counts && world.run.count.is_some_and(|count| self.counted >= count) {
@@ -150,7 +151,8 @@ impl Flows {
     }
 
     pub(super) fn index_key(&mut self, key: PacketKey, id: FlowId, direction: Direction) {
-        /// Datagrams can share a key, but few are ever on their way at once.
+        /// The most flows that are kept for one key. Datagrams can share a key, but few are in
+        /// flight at once.
         const CANDIDATES: usize = 8;
         if self.by_key.get(&key).and_then(|flows| flows.last()) == Some(&(id, direction)) {
             return;
@@ -168,8 +170,12 @@ impl Flows {
 
     pub fn probe(&mut self, probe: Probe, world: &World) -> Option<FlowId> {
         let client = Client::in_netns(probe.netns, world)?;
-        let mut flow =
-            self.draft(client, unbound(probe.proto, probe.dst, client, world), probe.time, world);
+        let mut flow = self.new_flow(
+            client,
+            unbound(probe.proto, probe.dst, client, world),
+            probe.time,
+            world,
+        );
         flow.probe = Some(probe);
         let id = self.admit(flow, world)?;
         self.by_socket.insert(probe.socket, id);
@@ -211,7 +217,7 @@ impl Flows {
     fn open_call(&mut self, call: Call, world: &World) -> Option<FlowId> {
         let client = Client::in_netns(call.netns, world)?;
         let mut flow =
-            self.draft(client, unbound(call.proto, call.dst, client, world), call.time, world);
+            self.new_flow(client, unbound(call.proto, call.dst, client, world), call.time, world);
         flow.call = Some(call);
         self.admit(flow, world)
     }
@@ -233,10 +239,11 @@ impl Flows {
                 flow.last_seen = flow.last_seen.max(time);
                 return Some(flow.id);
             }
-            // A FIN that nobody answers holds up no data.
+            // A retransmitted FIN is not a stall, since no data is waiting.
             SocketStep::Retransmitted { size: 0, .. } => return None,
             SocketStep::Retransmitted { size, mean_acked_size } => {
-                let known = self.by_alias(tuple).or_else(|| self.revive(tuple, time, world));
+                let known =
+                    self.by_alias(tuple).or_else(|| self.resume_connection(tuple, time, world));
                 let (id, direction) = known.or_else(|| self.adopt(tuple, time, world))?;
                 self.get_mut(id)?.retransmitted(direction, time, key, [size, mean_acked_size]);
                 (id, direction)
@@ -252,7 +259,7 @@ impl Flows {
     }
 
     /// Begins to follow a connection that conntrack knew before the run.
-    pub(super) fn revive(
+    pub(super) fn resume_connection(
         &mut self,
         tuple: Tuple,
         time: Time,
@@ -261,7 +268,7 @@ impl Flows {
         let known = self.earlier.get(&tuple).or_else(|| self.earlier.get(&tuple.reversed()));
         let Connection { original, reply, replied } = *known?;
         let mut flow =
-            self.draft(Client::with_address(original.src.ip(), world), original, time, world);
+            self.new_flow(Client::with_address(original.src.ip(), world), original, time, world);
         for alias in [original, Tuple { dst: reply.src, ..original }, reply.reversed()] {
             self.earlier.remove(&alias);
             flow.alias(alias);
@@ -286,7 +293,7 @@ impl Flows {
         ways.sort_by_key(|way| way.dst.port());
         ways.into_iter().find_map(|asked| {
             let mut flow =
-                self.draft(Client::with_address(asked.src.ip(), world), asked, time, world);
+                self.new_flow(Client::with_address(asked.src.ip(), world), asked, time, world);
             flow.alias(asked);
             (flow.wire, flow.predates_run) = (Some(asked), true);
             self.admit(flow, world)
@@ -295,7 +302,7 @@ impl Flows {
     }
 }
 
-/// A tuple for a socket that has no source yet.
+/// Returns the tuple of a socket that has no source port yet.
 fn unbound(proto: Protocol, dst: SocketAddr, client: Client, world: &World) -> Tuple {
     let pod = client.link().and_then(|link| world.host.pods.get(&link));
     let own = pod.and_then(|pod| pod.addresses.iter().find(|ip| ip.is_ipv4() == dst.is_ipv4()));

@@ -1,27 +1,21 @@
 //! Failures that are no fault, although a rule would name one.
 
 use crate::{
+    facts::Diagnosis,
     flows::{DropKind, Failure, Path},
     model::{
-        cause::Cause,
+        cause::{AbsorbedBy, Cause, RuleLag},
         net::{Protocol, Time},
     },
-    rules::{Case, Diagnosis},
+    rules::Case,
 };
 
-/// Packets for a pod that has ended find no neighbour or route, and that is nobody's fault.
+/// Whether the flow failed only because its client's or its backend's pod had ended. Such packets
+/// find no neighbour or route, and that is no fault.
 pub fn is_after_pod_ended(case: &Case<'_>, diagnosis: Option<&Diagnosis>) -> bool {
-    let is_symptom = diagnosis.is_none_or(|diagnosis| {
-        matches!(
-            diagnosis.cause,
-            Cause::NeighborFailed
-                | Cause::NoRoute
-                | Cause::WrongRoute
-                | Cause::KernelDrop
-                | Cause::OvsDrop
-                | Cause::MtuBlackHole
-                | Cause::RoutingLoop
-        )
+    let is_symptom = diagnosis.is_none_or(|diagnosis| match diagnosis.cause.traits().absorbed_by {
+        AbsorbedBy::EndedPod | AbsorbedBy::Either => true,
+        AbsorbedBy::NodeState | AbsorbedBy::Nothing => false,
     });
     let ended = |ip| case.world.had_ended(ip, case.flow.last_seen);
     let was_for_it = case.furthest().is_some_and(|path| ended(path.last().tuple().dst.ip()));
@@ -30,7 +24,8 @@ pub fn is_after_pod_ended(case: &Case<'_>, diagnosis: Option<&Diagnosis>) -> boo
     is_symptom && (was_for_it || ((never_left_it || stalled) && ended(case.flow.asked.src.ip())))
 }
 
-/// A queue that thins out a working flow is doing its job, unless it never lets a segment through.
+/// Whether a queue only drops some packets of a working flow, as a traffic shaper should. It is a
+/// fault if one segment never gets through.
 pub fn is_only_shaped(case: &Case<'_>) -> bool {
     const STUCK_AFTER_COPIES: u32 = 6;
     let working = match case.failure {
@@ -51,34 +46,31 @@ pub fn is_only_shaped(case: &Case<'_>) -> bool {
         && case.loss().is_none_or(|loss| loss.kind == DropKind::Queue)
 }
 
-/// Whether the cause shows in the packet's own fate, so that it holds for one-way UDP too.
-pub fn needs_no_reply(cause: Cause) -> bool {
-    !matches!(cause, Cause::NoReply | Cause::QueueDrop | Cause::WrongRoute | Cause::DnsFailure)
-}
-
-/// A proxy takes a few seconds to catch up with a change to a Service. `sent` is when the packet
-/// that failed was.
+/// Whether the failure came in the few seconds that a proxy takes to apply a change to a Service.
+/// `sent` is when the failed packet was sent.
 pub fn is_rule_lag(case: &Case<'_>, cause: Cause, sent: Time) -> bool {
     let (flow, lag) = (case.flow, &case.world.lag);
     let Some(name) = flow.target.service().map(|service| &service.name) else { return false };
-    let reshaped = || sent < flow.reshaped || lag.was_reshaped(name, sent);
+    let rules_changed = || sent < flow.rules_changed || lag.needed_new_rules(name, sent);
     let backend = flow.backend().map(|backend| backend.ip());
     let remembered = || lag.is_remembered(name, backend) && rules_are_current(case);
-    match cause {
-        Cause::VipNotTranslated | Cause::FrontendNotTranslated => reshaped(),
-        Cause::FirewallDrop => backend.is_none() && reshaped(),
-        Cause::OvsDrop => backend.is_none() && (reshaped() || lag.was_listed(name, None, sent)),
-        // A connection keeps the backend that its first packet got.
-        Cause::StaleEndpoint => {
-            lag.was_listed(name, backend, flow.started) || reshaped() || remembered()
+    match cause.traits().rule_lag {
+        RuleLag::Never => false,
+        RuleLag::NewRules => rules_changed(),
+        RuleLag::NewVip => backend.is_none() && rules_changed(),
+        RuleLag::Hidden => {
+            backend.is_none() && (rules_changed() || lag.was_listed(name, None, sent))
         }
-        // The proxy deletes such entries once it has written its rules. A trace may end before that is known.
-        Cause::StaleConntrack => {
-            case.world.is_monitored
+        // A connection keeps the backend that its first packet got.
+        RuleLag::OldEndpoint => {
+            lag.was_listed(name, backend, flow.started) || rules_changed() || remembered()
+        }
+        // A trace may end before it is known whether the proxy deletes the entry.
+        RuleLag::OldEntry => {
+            case.world.mode.is_monitor()
                 && flow.backend_was_listed
                 && lag.was_listed(name, backend, sent)
         }
-        _ => false,
     }
 }
 

@@ -5,19 +5,20 @@ mod remember;
 
 use std::{sync::Arc, time::Duration};
 
-use self::excuses::{is_after_pod_ended, is_only_shaped, is_rule_lag, needs_no_reply};
+use self::excuses::{is_after_pod_ended, is_only_shaped, is_rule_lag};
 use crate::{
     evidence::Answers,
+    facts::{Diagnosis, Note},
     flows::{Client, DropKind, Failure, Flow, Interest, PATIENCE, Path, Progress},
     model::{
-        cause::Cause,
+        cause::{AppliesTo, Revised, Shown, Sign},
         net::{Protocol, Time},
         packet::Kind,
         query::{Conntrack, Query, Question},
         report::{FlowReport, Outcome},
     },
-    rules::{self, Case, Diagnosis},
-    world::World,
+    rules::{self, Case},
+    world::{GapKind, World},
 };
 
 const PERSISTENT: Duration = Duration::from_secs(5);
@@ -28,15 +29,17 @@ pub struct Judgement {
     /// Of a failure, or of the first packet of a flow that had to send it again.
     pub diagnosis: Option<Arc<Diagnosis>>,
     pub interest: Interest,
-    /// It went to an address that stands for backends.
+    /// Whether the flow went to a virtual address, such as a ClusterIP.
     pub is_virtual: bool,
     /// The other node that its packets left for.
     pub peer: Option<String>,
     /// The user said to ignore its cause, or it is no fault: rules lagged behind a change, or its pod ended.
     pub ignored: bool,
-    /// When it last showed that its path works, or that it does not.
+    /// It has no outcome, because its answer may be among events that are missing.
+    pub lacks_events: bool,
+    /// The time of the flow's latest evidence, whether of success or of failure.
     pub at: Time,
-    /// It has gone on failing for long enough to be no accident.
+    /// Whether it has kept failing for several seconds.
     pub persists: bool,
     /// When to look again, if no packet comes first.
     pub review: Option<Time>,
@@ -84,7 +87,8 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
     let mut paths = (answered.or(flow.requests().next()), answer.or(flow.replies().next_back()));
     let mut review = flow.next_review(world.now);
 
-    let mut outlived_its_pod = false;
+    let (mut outlived_its_pod, mut lacks_events) = (false, false);
+    let applies_to = |diagnosis: &Diagnosis| diagnosis.cause.traits().applies_to;
     let (outcome, diagnosis) = match progress {
         Progress::WaitingUntil(time) => {
             review = Some(time);
@@ -95,7 +99,7 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
             if rules::has_foreign_backend(flow, world) && !case(Failure::Silent).was_rule_lag() =>
         {
             let diagnosis = rules::diagnose(&case(Failure::Silent))?;
-            match diagnosis.filter(|diagnosis| diagnosis.cause == Cause::StaleEndpoint) {
+            match diagnosis.filter(|diagnosis| applies_to(diagnosis) == AppliesTo::Answered) {
                 Some(diagnosis) => (Outcome::Misrouted, Some(diagnosis)),
                 None => (Outcome::Delivered, None),
             }
@@ -107,32 +111,34 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
         Progress::OneWay => {
             let case = one_way(case(Failure::Silent));
             paths.0 = case.request;
-            match rules::diagnose(&case)?.filter(|diagnosis| needs_no_reply(diagnosis.cause)) {
+            match rules::diagnose(&case)?.filter(|found| applies_to(found) != AppliesTo::TwoWay) {
                 Some(diagnosis) => (outcome_of(&case, Some(&diagnosis)), Some(diagnosis)),
                 None => (Outcome::Sent, None),
-            }
-        }
-        // What is missing may have been among the events that were lost.
-        Progress::Failed(Failure::Silent | Failure::NeverSent | Failure::Lookup)
-            if flow.may_be_incomplete(world) && case(Failure::Silent).loss().is_none() =>
-        {
-            (Outcome::Pending, None)
-        }
-        Progress::Failed(failure) if flow.is_only_a_call() => {
-            match rules::diagnose(&case(failure))?
-                .filter(|d| matches!(d.cause, Cause::NoRoute | Cause::UplinkDown))
-            {
-                Some(diagnosis) => (Outcome::Refused, Some(diagnosis)),
-                None => (Outcome::Pending, None),
             }
         }
         Progress::Failed(failure) if is_only_shaped(&case(failure)) => (Outcome::Delivered, None),
         Progress::Failed(failure) => {
             let case = case(failure);
-            paths = (case.request, case.reply);
-            let diagnosis = rules::diagnose(&case)?;
-            outlived_its_pod = is_after_pod_ended(&case, diagnosis.as_ref());
-            (outcome_of(&case, diagnosis.as_ref()), diagnosis.filter(|_| !outlived_its_pod))
+            match despite_gaps(&case)? {
+                Proof::Missing => {
+                    lacks_events = true;
+                    // Its latest request may yet go unanswered for long enough.
+                    let is_waiting = world.now - flow.last_seen < 2 * PATIENCE;
+                    review = is_waiting.then(|| world.now + PATIENCE / 4);
+                    (Outcome::Pending, None)
+                }
+                Proof::Stands(diagnosis) if flow.is_only_a_call() => {
+                    match diagnosis.filter(|found| applies_to(found) == AppliesTo::Unsent) {
+                        Some(diagnosis) => (Outcome::Refused, Some(diagnosis)),
+                        None => (Outcome::Pending, None),
+                    }
+                }
+                Proof::Stands(diagnosis) => {
+                    paths = (case.request, case.reply);
+                    outlived_its_pod = is_after_pod_ended(&case, diagnosis.as_ref());
+                    (outcome_of(&case, diagnosis.as_ref()), diagnosis.filter(|_| !outlived_its_pod))
+                }
+            }
         }
     };
 
@@ -158,6 +164,7 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
         interest: flow.interest,
         is_virtual: flow.target.is_virtual(),
         peer: peer.map(Into::into),
+        lacks_events,
         ignored: ignored || lagging || outlived_its_pod,
         at: match flow.proto() {
             // Silence is a failure only once it has lasted.
@@ -170,7 +177,35 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
     })
 }
 
-/// A packet for a backend on the host's own network passes no hook after its translation.
+/// Whether a failure holds although events may be missing.
+enum Proof {
+    Stands(Option<Diagnosis>),
+    Missing,
+}
+
+/// Diagnoses a failure. One that rests on silence alone needs a time without any gap.
+fn despite_gaps(case: &Case<'_>) -> Result<Proof, Query> {
+    let rests_on_silence = match case.failure {
+        Failure::Silent | Failure::NeverSent => true,
+        Failure::Lookup => case.flow.lookup_error().is_none(),
+        Failure::Refused | Failure::Untranslated | Failure::Stalled(_) | Failure::Reset => false,
+    };
+    let is_in_doubt = rests_on_silence && case.loss().is_none();
+    let gap = is_in_doubt.then(|| case.flow.silence_gap(case.world)).flatten();
+    let diagnosis = rules::diagnose(case)?;
+    let shows_in_path = |diagnosis: &Diagnosis| diagnosis.cause.traits().sign == Sign::Path;
+    Ok(match gap.filter(|_| !diagnosis.as_ref().is_some_and(shows_in_path)) {
+        None => Proof::Stands(diagnosis),
+        // Such records are mostly of a later release's kinds, which say nothing of replies.
+        Some(GapKind::Unreadable) => Proof::Stands(
+            diagnosis.map(|found| found.certain(false).notes([Note::UnreadableRecords])),
+        ),
+        Some(GapKind::Unrecorded | GapKind::Lost) => Proof::Missing,
+    })
+}
+
+/// Asks conntrack for the backend if no hop showed it. A packet for a backend on the host's own
+/// network passes no hook after its translation.
 fn find_backend(flow: &mut Flow, answers: &Answers) -> Result<(), Query> {
     let stayed = flow.requests().next().is_some() && !flow.requests().any(Path::is_settled);
     if flow.target.is_virtual() && flow.backend().is_none() && stayed {
@@ -201,7 +236,8 @@ fn is_copy(path: &Path, later: &Path) -> bool {
     path.kind() == later.kind() && (path.kind() != Kind::Syn || path.key() == later.key())
 }
 
-/// One datagram that got through shows that the path is there.
+/// The case of a UDP flow that expects no reply. One datagram that got through shows that the path
+/// works.
 fn one_way(mut case: Case<'_>) -> Case<'_> {
     let passed =
         case.flow.requests().rfind(|path| path.is_settled() && path.fatal_drop().is_none());
@@ -212,24 +248,18 @@ fn one_way(mut case: Case<'_>) -> Case<'_> {
 fn outcome_of(case: &Case<'_>, diagnosis: Option<&Diagnosis>) -> Outcome {
     let by_node = case.loss().is_some_and(|loss| !matches!(loss.kind, DropKind::Netfilter(_)));
     match case.failure {
-        _ if diagnosis.is_some_and(|diagnosis| diagnosis.cause.misroutes()) => Outcome::Misrouted,
+        _ if diagnosis.is_some_and(|found| found.cause.traits().outcome != Shown::AsSeen) => {
+            Outcome::Misrouted
+        }
         Failure::Reset => Outcome::Reset,
         Failure::Stalled(_) => Outcome::Stalled,
         // The node's own ICMP error only reports its drop.
         Failure::Refused if by_node => Outcome::Dropped,
         Failure::Refused | Failure::NeverSent => Outcome::Refused,
         Failure::Untranslated => Outcome::Misrouted,
-        Failure::Lookup
-            if case
-                .flow
-                .lookups
-                .iter()
-                .any(|l| l.answer.is_some_and(|(_, code)| code.is_failure())) =>
-        {
-            Outcome::Refused
-        }
+        Failure::Lookup if case.flow.lookup_error().is_some() => Outcome::Refused,
         Failure::Silent | Failure::Lookup
-            if case.loss().is_some() || rules::kept_by_switch(case).is_some() =>
+            if case.loss().is_some() || rules::ended_in_switch(case).is_some() =>
         {
             Outcome::Dropped
         }
@@ -240,16 +270,14 @@ fn outcome_of(case: &Case<'_>, diagnosis: Option<&Diagnosis>) -> Outcome {
 impl Judgement {
     /// Whether other flows may yet change it.
     pub fn may_improve(&self) -> bool {
-        self.report.outcome.is_failure()
-            && self.diagnosis.as_ref().is_none_or(|diagnosis| {
-                !diagnosis.certain
-                    || matches!(
-                        diagnosis.cause,
-                        Cause::StaleEndpoint | Cause::NoReply | Cause::DnsFailure
-                    )
-                    || (self.report.proto == Protocol::Udp
-                        && diagnosis.cause != Cause::StaleConntrack)
-                    || self.report.outcome == Outcome::Stalled
-            })
+        let is_revised = |diagnosis: &Arc<Diagnosis>| {
+            let is_in_doubt = !diagnosis.certain || self.report.outcome == Outcome::Stalled;
+            match diagnosis.cause.traits().revised {
+                Revised::InDoubt => is_in_doubt,
+                Revised::Usual => is_in_doubt || self.report.proto == Protocol::Udp,
+                Revised::Always => true,
+            }
+        };
+        self.report.outcome.is_failure() && self.diagnosis.as_ref().is_none_or(is_revised)
     }
 }

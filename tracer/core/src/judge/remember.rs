@@ -3,7 +3,7 @@
 use super::Judgement;
 use crate::{
     flows::{Client, DropKind, Flow, Interest, Path},
-    model::{cause::Cause, host::Role, report::Outcome},
+    model::{cause::Sign, host::Role, report::Outcome},
     world::History,
 };
 
@@ -14,7 +14,7 @@ impl Judgement {
             history.resolvers.insert(to, ());
         }
         if foreign {
-            history.foreign.extend_to(report.dst, started);
+            history.to_foreign_pods.extend_to(report.dst, started);
         }
         let drops = flow.paths.iter().filter_map(Path::fatal_drop);
         for link in
@@ -26,7 +26,7 @@ impl Judgement {
             Outcome::Delivered if !flow.predates_run => {
                 history.reached.extend_to(to, started);
                 if !foreign {
-                    history.proper.extend_to(report.dst, started);
+                    history.to_own_endpoints.extend_to(report.dst, started);
                 }
                 let key = (report.proto, report.dst);
                 if history.served.get(&key).is_none_or(|known| known.started < started) {
@@ -54,7 +54,7 @@ impl Judgement {
                 }
                 if flow.client == Client::Host
                     && (report.drop.as_ref().is_some_and(|drop| !drop.in_pod)
-                        || report.cause == Some(Cause::OvsDrop))
+                        || report.cause.is_some_and(|cause| cause.traits().sign == Sign::Switch))
                 {
                     history.host_dropped.insert(report.dst, ());
                 }

@@ -8,7 +8,6 @@ use std::{
 };
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
 use super::{
     cause::Cause,
@@ -19,7 +18,7 @@ use super::{
     service::{Name, Service, ServicePort},
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Filter {
     pub from: Option<Source>,
     pub selector: Option<Selector>,
@@ -27,7 +26,7 @@ pub struct Filter {
     pub proto: Option<Protocol>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     Pod(Name),
     Namespace(String),
@@ -37,7 +36,7 @@ pub enum Source {
     Netns(NetnsId),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Destination {
     /// The port is a number or a name.
     Service(Name, Option<String>),
@@ -187,7 +186,7 @@ impl fmt::Display for Destination {
 }
 
 /// `CAUSE[:DST]`: a finding that the user knows of and does not want.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Ignore {
     pub cause: Cause,
     pub to: Option<Destination>,

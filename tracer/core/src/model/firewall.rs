@@ -10,19 +10,18 @@ use std::{
 };
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
 use super::net::{Family, Protocol};
 
 /// The kernel's own limit on jumps.
 const MAX_DEPTH: usize = 16;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ruleset {
     pub tables: Vec<Table>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Table {
     pub backend: Backend,
     /// As nftables names it: `ip`, `ip6`, `inet`, `bridge` or `netdev`.
@@ -33,9 +32,7 @@ pub struct Table {
     pub nat_targets: BTreeSet<SocketAddr>,
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Backend {
     IptablesNft,
@@ -43,9 +40,7 @@ pub enum Backend {
     Nftables,
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum NetfilterHook {
     Ingress,
@@ -57,7 +52,7 @@ pub enum NetfilterHook {
     Egress,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chain {
     /// Set for a base chain.
     pub hook: Option<NetfilterHook>,
@@ -66,7 +61,7 @@ pub struct Chain {
     pub policy: Option<Rule>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     pub text: String,
     pub conditions: Vec<Condition>,
@@ -75,7 +70,7 @@ pub struct Rule {
     pub hits: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Drop,
     Accept,
@@ -84,7 +79,7 @@ pub enum Action {
     Goto(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Condition {
     Source(Vec<IpNet>),
     Destination(Vec<IpNet>),

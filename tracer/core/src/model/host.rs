@@ -7,13 +7,13 @@ use std::{
 };
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
 use super::net::{Family, IfIndex, Mac, NetnsId, Time};
+use crate::datapath::Switch;
 
 pub const MAIN_TABLE: u32 = 254;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HostItem {
     Link(Arc<Link>),
     Address(Address),
@@ -23,14 +23,14 @@ pub enum HostItem {
 }
 
 /// The first change adds all that there is. A changed item is removed and added.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostChange {
     pub time: Time,
     pub removed: Vec<HostItem>,
     pub added: Vec<HostItem>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Link {
     pub index: IfIndex,
     pub name: String,
@@ -48,13 +48,13 @@ pub struct Link {
 }
 
 impl Link {
-    /// An Open vSwitch bridge's own interface, another internal port, or the datapath.
-    pub fn is_ovs_internal(&self) -> bool {
-        self.kind.as_deref() == Some("openvswitch")
+    /// Whether it is a software switch's own interface, such as one of its bridges.
+    pub fn is_switch_internal(&self) -> bool {
+        Switch::owning(self).is_some()
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     /// Leads to a pod.
     Pod,
@@ -67,13 +67,13 @@ pub enum Role {
     Internal,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address {
     pub net: IpNet,
     pub link: IfIndex,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Route {
     pub table: u32,
     pub to: IpNet,
@@ -91,11 +91,20 @@ impl Route {
     pub fn family(&self) -> Family {
         Family::of(self.to.addr())
     }
+
+    /// As `ip route` would print it, with its table. `link` is the name of its interface.
+    pub fn describe(&self, link: Option<&str>) -> String {
+        let mut words = Vec::new();
+        words.extend((self.kind != RouteKind::Unicast).then(|| self.kind.to_string()));
+        words.push(if self.to.prefix_len() == 0 { "default".into() } else { self.to.to_string() });
+        words.extend(self.via.map(|via| format!("via {via}")));
+        words.extend(link.filter(|_| !self.kind.rejects()).map(|link| format!("dev {link}")));
+        words.push(format!("table {}", table_name(self.table)));
+        words.join(" ")
+    }
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum RouteKind {
     Unicast,
@@ -112,7 +121,7 @@ impl RouteKind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RoutingRule {
     pub family: Family,
     pub priority: u32,
@@ -135,7 +144,7 @@ impl RoutingRule {
 }
 
 /// The namespace behind a pod's interface.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PodNetwork {
     pub link: IfIndex,
     pub netns: NetnsId,
@@ -147,7 +156,7 @@ pub struct PodNetwork {
 }
 
 /// What the CNI configuration folders hold.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum CniConfig {
     /// Missing or unreadable, which is not the same as empty.
     #[default]
@@ -208,23 +217,21 @@ impl Host {
         self.links.get(&index).map_or_else(|| format!("if{}", index.0), |link| link.name.clone())
     }
 
-    /// Every port of every Open vSwitch bridge has the one datapath as its master.
-    pub fn is_ovs_port(&self, link: &Link) -> bool {
-        link.master
-            .and_then(|master| self.links.get(&master))
-            .is_some_and(|master| master.is_ovs_internal())
+    /// The software switch that `link` is a port of. Its master is then one of the switch's own.
+    pub fn switch_of_port(&self, link: &Link) -> Option<&'static Switch> {
+        Switch::owning(self.links.get(&link.master?)?)
     }
 
     /// The interface that has the addresses and routes for what `link` receives: its bridge, or itself.
     pub fn routing_link(&self, link: &Link) -> IfIndex {
-        // The kernel does not know which bridge an OVS port is on. An uplink's takes over its MAC,
-        // or at least the default route.
-        let bridges = || self.links.values().filter(|bridge| bridge.is_ovs_internal());
+        // The kernel does not know which of a switch's bridges a port is on. An uplink's bridge takes
+        // over its MAC, or at least the default route.
+        let bridges = || self.links.values().filter(|bridge| bridge.is_switch_internal());
         let by_mac = || bridges().find(|bridge| bridge.mac == link.mac);
         let has_default = |bridge: &&Arc<Link>| {
             self.routes.iter().any(|route| route.is_default() && route.link == Some(bridge.index))
         };
-        let is_uplink = link.role == Role::Outward && self.is_ovs_port(link);
+        let is_uplink = link.role == Role::Outward && self.switch_of_port(link).is_some();
         let bridge = is_uplink.then(|| by_mac().or_else(|| bridges().find(has_default))).flatten();
         bridge.map(|bridge| bridge.index).or(link.master).unwrap_or(link.index)
     }
@@ -254,24 +261,6 @@ impl Host {
     pub fn route_in(&self, table: u32, ip: IpAddr) -> Option<&Route> {
         let covering = self.routes.iter().filter(|r| r.table == table && r.to.contains(&ip));
         covering.max_by_key(|route| (route.to.prefix_len(), std::cmp::Reverse(route.metric)))
-    }
-
-    /// As `ip route` would print it, with its table.
-    pub fn describe(&self, route: &Route) -> String {
-        let mut words = Vec::new();
-        if route.kind != RouteKind::Unicast {
-            words.push(route.kind.to_string());
-        }
-        words.push(if route.to.prefix_len() == 0 {
-            "default".into()
-        } else {
-            route.to.to_string()
-        });
-        words.extend(route.via.map(|via| format!("via {via}")));
-        let link = route.link.filter(|_| !route.kind.rejects());
-        words.extend(link.map(|link| format!("dev {}", self.link_name(link))));
-        words.push(format!("table {}", table_name(route.table)));
-        words.join(" ")
     }
 }
 

@@ -2,10 +2,10 @@
 
 pub mod cause;
 pub mod cluster;
-pub mod datapath;
 pub mod filter;
 pub mod firewall;
 pub mod host;
+pub mod mode;
 pub mod net;
 pub mod observation;
 pub mod packet;

@@ -9,13 +9,12 @@ use std::{
 };
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 macro_rules! identifier {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(Serialize, Deserialize)]
         pub struct $name(pub $inner);
     };
 }
@@ -37,8 +36,14 @@ identifier!(
     /// Links one packet's sightings, whatever NAT does to it.
     PacketKey(u64)
 );
-identifier!(FlowId(u64));
-identifier!(ProbeId(u64));
+identifier!(
+    #[derive(Serialize)]
+    FlowId(u64)
+);
+identifier!(
+    #[derive(Serialize)]
+    ProbeId(u64)
+);
 identifier!(Mac([u8; 6]));
 
 impl Time {
@@ -98,7 +103,6 @@ impl fmt::Display for Brief {
     Ord,
     Hash,
     Serialize,
-    Deserialize,
     strum::Display,
     strum::EnumString,
 )]
@@ -109,9 +113,7 @@ pub enum Protocol {
     Udp,
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
 pub enum Family {
     #[strum(to_string = "IPv4")]
     V4,
@@ -137,7 +139,7 @@ impl Family {
 
 pub const DNS_PORT: u16 = 53;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tuple {
     pub proto: Protocol,
     pub src: SocketAddr,
@@ -150,7 +152,7 @@ impl Tuple {
     }
 }
 
-/// In a few words, and not field by field: it is hashed for every packet.
+/// Hashes two machine words in place of each field, because this is done for every packet.
 impl Hash for Tuple {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let word = |end: SocketAddr| match end.ip() {

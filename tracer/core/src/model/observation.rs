@@ -2,21 +2,24 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{
     cluster::{ClusterChange, ClusterState},
     filter::{Filter, Ignore},
     host::{CniConfig, HostChange},
+    mode::Mode,
     net::{IfIndex, NetnsId, PacketKey, ProbeId, Protocol, SocketId, Time, Tuple},
     packet::Sighting,
     query::{Answer, Connection, Query},
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Observation {
     /// Comes first.
     Run(Box<Run>),
+    /// Comes next, unless it is the default.
+    Mode(Mode),
     Cluster(Box<ClusterState>),
     ClusterChange(Box<ClusterChange>),
     Host(HostChange),
@@ -28,7 +31,7 @@ pub enum Observation {
     Blind(String),
     /// What this round of probes leaves out, as sentences.
     Untested(Vec<String>),
-    /// Every hook that could be attached is.
+    /// Every hook that could be attached has been.
     Ready {
         time: Time,
         hooks: Vec<Hook>,
@@ -42,6 +45,7 @@ pub enum Observation {
         socket: SocketId,
         result: ProbeResult,
     },
+    Repeats(Repeats),
     Answer(Query, Answer),
     Counters(Counters),
     /// Every event before this time has been given.
@@ -50,13 +54,15 @@ pub enum Observation {
     Round,
     /// The recording goes on in its next file.
     Rotated,
-    /// The recording lacks what happened before this time.
+    /// What happened between the last tick and this time was not observed, or not recorded.
     Gap(Time),
+    /// Between the last tick and this time, the recording has records that this version cannot read.
+    Unreadable(Time),
     /// The run is over. Only answers follow.
     End(Time),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Run {
     pub node: String,
     pub netns: NetnsId,
@@ -69,9 +75,7 @@ pub struct Run {
     pub count: Option<u64>,
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Hook {
@@ -83,12 +87,12 @@ pub enum Hook {
 }
 
 impl Hook {
-    /// Those that are attached unasked.
+    /// The hooks that are attached by default.
     pub const USUAL: [Self; 4] = [Self::Cgroup, Self::Tc, Self::Drop, Self::Retransmit];
 }
 
-/// The tc hooks are on an interface.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// Says that the tc hooks have been attached to an interface.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hooked {
     pub time: Time,
     pub link: IfIndex,
@@ -97,7 +101,7 @@ pub struct Hooked {
 }
 
 /// A `connect()` or `sendmsg()`, before any socket load balancer.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Call {
     pub time: Time,
     pub syscall: Syscall,
@@ -109,7 +113,7 @@ pub struct Call {
     pub command: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Syscall {
@@ -117,7 +121,7 @@ pub enum Syscall {
     Sendmsg,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SocketEvent {
     pub time: Time,
     pub netns: NetnsId,
@@ -128,7 +132,7 @@ pub struct SocketEvent {
     pub step: SocketStep,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SocketStep {
     /// The SYN is about to be sent.
     Opened,
@@ -140,8 +144,8 @@ pub enum SocketStep {
     },
 }
 
-/// viptrace is about to use this socket.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// A probe that viptrace is about to send.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Probe {
     pub time: Time,
     pub id: ProbeId,
@@ -153,18 +157,29 @@ pub struct Probe {
     pub control_for: Option<SocketAddr>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum ProbeResult {
     Answered,
     /// The error that the socket gave.
     Failed(String),
 }
 
+/// Handshakes that went, hop for hop, just as another did. A monitor only counts them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Repeats {
+    /// The key of that other handshake's SYN.
+    pub like: PacketKey,
+    /// When the last of them began.
+    pub at: Time,
+    /// How long each of them took.
+    pub durations_ns: Vec<u64>,
+}
+
 /// Totals since the run began.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Counters {
     pub time: Time,
-    /// Events that a full ring or map cost.
+    /// The number of events that were lost because a ring or a map was full.
     pub lost: u64,
     /// Every drop on the node and in its pods, by the kernel's reason.
     pub drops: BTreeMap<String, u64>,

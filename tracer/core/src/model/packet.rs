@@ -2,11 +2,11 @@
 
 use std::{fmt, net::IpAddr, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::net::{IfIndex, Mac, NetnsId, PacketKey, SocketId, Time, Tuple};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Sighting {
     pub time: Time,
     pub point: Point,
@@ -23,13 +23,13 @@ pub struct Sighting {
 }
 
 /// The start of a packet: from its Ethernet header at a hook that has one, else from its IP header.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Captured {
     pub start: bytes::Bytes,
     pub whole_len: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Point {
     Xdp,
     TcIngress,
@@ -37,7 +37,7 @@ pub enum Point {
     Drop(Arc<Drop>),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Drop {
     pub netns: NetnsId,
     /// The kernel's name for it, such as `NETFILTER_DROP`. None on a kernel without reasons.
@@ -50,13 +50,13 @@ pub struct Drop {
 }
 
 /// The outermost Ethernet header.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Frame {
     pub src: Mac,
     pub dst: Mac,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Packet {
     /// Inside any tunnel. For an ICMP error, the tuple that it quotes.
     pub tuple: Tuple,
@@ -68,7 +68,7 @@ pub struct Packet {
     pub tunnel: Option<Tunnel>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Syn,
     SynAck,
@@ -81,7 +81,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Whether a flow can begin with it.
+    /// Whether a packet of this kind can be the first of a flow.
     pub fn opens(self) -> bool {
         matches!(self, Self::Syn | Self::Datagram(_))
     }
@@ -92,13 +92,13 @@ impl Kind {
 }
 
 /// All that is kept of a DNS message: no names.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Dns {
     Query { id: u16 },
     Response { id: u16, code: ResponseCode },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ResponseCode(pub u8);
 
 impl ResponseCode {
@@ -123,7 +123,7 @@ impl fmt::Display for ResponseCode {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Icmp {
     pub sender: IpAddr,
     pub kind: u8,
@@ -165,7 +165,7 @@ impl fmt::Display for Icmp {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Tunnel {
     pub kind: TunnelKind,
     pub src: IpAddr,
@@ -174,7 +174,7 @@ pub struct Tunnel {
     pub port: Option<u16>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "UPPERCASE")]
 pub enum TunnelKind {

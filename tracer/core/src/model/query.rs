@@ -5,8 +5,6 @@ use std::{
     sync::Arc,
 };
 
-use serde::{Deserialize, Serialize};
-
 use super::{
     firewall::Ruleset,
     host::Route,
@@ -22,21 +20,23 @@ pub trait Question: Into<Query> {
 
 macro_rules! questions {
     ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* } -> $reply:ty;)*) => {
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub enum Query {
             $($name($name),)*
         }
 
-        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[derive(Clone, Debug, PartialEq)]
         pub enum Answer {
             $($name($reply),)*
+            /// What was asked about does not exist.
+            Absent,
             /// Why it could not be read.
             Unavailable(String),
         }
 
         $(
             $(#[$doc])*
-            #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+            #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
             pub struct $name {
                 $(pub $field: $type,)*
             }
@@ -77,7 +77,7 @@ questions! {
     Qdiscs { link: IfIndex } -> Vec<Qdisc>;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RouteError {
     Unreachable,
     Prohibited,
@@ -85,7 +85,7 @@ pub enum RouteError {
     Invalid,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Neighbor {
     /// As `ip neigh` names it.
     pub state: String,
@@ -93,14 +93,14 @@ pub struct Neighbor {
     pub mac: Option<Mac>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Connection {
     pub original: Tuple,
     pub reply: Tuple,
     pub replied: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Listener {
     pub address: SocketAddr,
     /// Connections waiting to be accepted.
@@ -108,7 +108,7 @@ pub struct Listener {
     pub backlog: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ProgramHook {
     Xdp(IfIndex),
     TcIngress(IfIndex),
@@ -118,7 +118,7 @@ pub enum ProgramHook {
     CgroupConnect,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Qdisc {
     pub kind: String,
     pub handle: String,

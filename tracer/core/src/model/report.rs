@@ -196,13 +196,13 @@ pub struct Finding {
     #[serde(skip)]
     pub example: Option<Arc<FlowReport>>,
     #[serde(skip)]
-    pub trail: Trail,
+    pub history: FindingHistory,
 }
 
 impl Finding {
     /// Its Service, else the address that its flows went to, else the node.
     pub fn subject(&self) -> String {
-        let address = self.example.as_ref().map(|flow| flow.dst).filter(|_| !self.trail.of_node);
+        let address = self.example.as_ref().map(|flow| flow.dst).filter(|_| !self.history.of_node);
         let name = self.service.as_ref().map(Name::to_string);
         name.or(address.map(|address| address.to_string())).unwrap_or_else(|| "the node".into())
     }
@@ -210,7 +210,7 @@ impl Finding {
 
 /// What a sliding window needs to know of a finding's flows.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Trail {
+pub struct FindingHistory {
     /// When one last failed.
     pub last: Time,
     /// One of them kept failing.
@@ -220,26 +220,27 @@ pub struct Trail {
     pub paths: Vec<(ClientKind, Protocol, SocketAddr)>,
 }
 
+/// What has happened to a finding in a monitor's window.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
-pub enum Turn {
+pub enum Transition {
     Raised,
     Cleared,
-    /// Its flows stopped, and nothing showed that it was mended.
+    /// Its flows stopped, and nothing showed that the fault had ended.
     Expired,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct FindingChange {
-    pub change: Turn,
+    pub change: Transition,
     #[serde(flatten)]
     pub finding: Finding,
 }
 
-/// How a monitored node stands.
+/// A monitor's verdict on its window, with what the daemon needs besides.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Standing {
+pub struct MonitorStatus {
     pub verdict: Verdict,
     /// TCP ClusterIPs that the node has failed to reach, and has not reached since.
     pub retry: Vec<SocketAddr>,
@@ -255,7 +256,7 @@ pub struct ClusterReport {
     pub age_s: Option<u64>,
 }
 
-/// How one address fared with one kind of client.
+/// The results of one kind of client's flows to one address.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct TargetResult {
     pub service: Option<Name>,
@@ -337,7 +338,7 @@ pub struct ChangeReport {
     pub what: String,
 }
 
-/// Whose a packet is.
+/// The flow, pod and Service that a packet belongs to.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PacketOwner {
     pub flow: FlowId,

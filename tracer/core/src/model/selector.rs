@@ -2,11 +2,10 @@
 
 use std::{collections::BTreeMap, str::FromStr, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 /// Sorted by key. A map of one or two entries would take ten times the memory.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(from = "BTreeMap<String, String>", into = "BTreeMap<String, String>")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Labels(Arc<[(String, String)]>);
 
 impl Labels {
@@ -29,17 +28,11 @@ impl From<BTreeMap<String, String>> for Labels {
     }
 }
 
-impl From<Labels> for BTreeMap<String, String> {
-    fn from(labels: Labels) -> Self {
-        labels.iter().cloned().collect()
-    }
-}
-
 /// Selects what meets all its requirements. An empty one selects everything.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selector(pub Vec<Requirement>);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Requirement {
     pub key: String,
     pub operator: Operator,
@@ -47,7 +40,7 @@ pub struct Requirement {
     pub values: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 pub enum Operator {
     In,
     NotIn,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{
     net::{Family, Protocol},
@@ -26,7 +26,7 @@ const DNS_SERVICES: [&str; 4] = [
 ];
 
 /// `namespace/name`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Name(Arc<str>);
 
 impl Name {
@@ -73,6 +73,13 @@ impl Name {
     }
 }
 
+/// Takes the text as it is, for a name that was stored.
+impl From<Arc<str>> for Name {
+    fn from(text: Arc<str>) -> Self {
+        Self(text)
+    }
+}
+
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
@@ -89,7 +96,7 @@ impl FromStr for Name {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Service {
     pub name: Name,
     /// Empty for a headless or ExternalName Service.
@@ -107,7 +114,7 @@ pub struct Service {
     pub endpoints: Option<Vec<Endpoint>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ServicePort {
     pub name: String,
     pub proto: Protocol,
@@ -116,7 +123,7 @@ pub struct ServicePort {
 }
 
 /// One port of one endpoint.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
     pub address: SocketAddr,
     pub proto: Protocol,
@@ -126,7 +133,7 @@ pub struct Endpoint {
     pub pod: Option<Name>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EndpointState {
     Ready,
     /// Terminating and still serving. Proxies use it when none is ready.

@@ -2,66 +2,55 @@
 
 use std::net::SocketAddr;
 
+use itertools::Itertools;
+
 use super::{
-    Case, Diagnosis, Ruling,
-    case::{OrPass, require},
-    service::list_endpoints,
-    some_of,
+    Case, RuleResult,
+    case::{OrSkip, require},
     switch::possible_backends,
 };
 use crate::{
+    facts::{
+        Diagnosis,
+        backend::{BackendOverloaded, BackendRefused, BackendUnreachable, Refusal},
+    },
     flows::{DropKind, Failure},
     model::{
-        cause::Cause,
         net::{NetnsId, Protocol},
         packet::{IcmpMeaning, Kind},
         query::Listeners,
     },
 };
 
-pub fn backend_unreachable(case: &Case<'_>) -> Ruling {
-    let mut rulings = possible_backends(case).into_iter().map(|backend| is_gone(case, backend));
-    let diagnosis = rulings.find_map(Result::ok).or_pass()?;
+pub fn backend_unreachable(case: &Case<'_>) -> RuleResult {
+    let mut results = possible_backends(case).into_iter().map(|backend| is_gone(case, backend));
+    let diagnosis = results.find_map(Result::ok).or_skip()?;
     Ok(diagnosis.certain(case.flow.backend().is_some() || !case.flow.target.is_virtual()))
 }
 
-fn is_gone(case: &Case<'_>, backend: SocketAddr) -> Ruling {
+fn is_gone(case: &Case<'_>, backend: SocketAddr) -> RuleResult {
     let host = &case.world.host;
-    let service = case.flow.target.service().or_pass()?;
+    let service = case.flow.target.service().or_skip()?;
     require(
         service.endpoint_at(backend.ip()).is_some()
             && case.node_of(backend.ip()) == Some(case.node()),
     )?;
-    // A pod that was there when the packet came has only ended since.
+    // If the pod answered or the packet entered it, the pod was there, and has ended only since.
     let answered = case.reply.is_some_and(|reply| !matches!(reply.kind(), Kind::Icmp(_)));
     let entered =
         case.is_in_handshake() && case.request.is_some_and(|request| request.entry().is_some());
     require(!host.owns(backend.ip()) && host.knows_every_pod() && !answered && !entered)?;
     let link = host.pod_with(backend.ip()).and_then(|pod| host.links.get(&pod.link));
-    let evidence = match link {
-        Some(link) => {
-            (!link.carrier).then(|| format!("its interface {} is down", link.name)).or_pass()?
-        }
-        None => format!("no pod namespace on {} has {}", case.node(), backend.ip()),
-    };
+    require(link.is_none_or(|link| !link.carrier))?;
     let node = case.world.cluster.node(case.node());
     require(node.is_none_or(|node| !node.addresses.contains(&backend.ip())))?;
-    let mut diagnosis = Diagnosis::new(
-        Cause::BackendUnreachable,
-        format!(
-            "{} lists {} on {}, but that pod is gone",
-            service.name,
-            case.named(backend),
-            case.node()
-        ),
-        format!("packets for {backend} reached no pod"),
-        "a running pod behind each listed endpoint",
-    );
-    if let Some(pod) = service.endpoint_at(backend.ip()).and_then(|endpoint| endpoint.pod.as_ref())
-    {
-        diagnosis = diagnosis.next(format!("kubectl describe pod {}", pod.as_arguments()));
-    }
-    Ok(diagnosis.evidence([evidence]).next(list_endpoints(service)))
+    Ok(Diagnosis::of(BackendUnreachable {
+        node: case.node().into(),
+        service: service.name.clone(),
+        backend: case.named(backend),
+        listed_pod: service.endpoint_at(backend.ip()).and_then(|endpoint| endpoint.pod.clone()),
+        dead_link: link.map(|link| link.name.clone()),
+    }))
 }
 
 /// The namespace of a backend that is on this node.
@@ -70,7 +59,7 @@ fn local_backend(case: &Case<'_>) -> Option<NetnsId> {
     host.pod_with(ip).map(|pod| pod.netns).or_else(|| host.owns(ip).then(|| case.node_netns()))
 }
 
-pub fn backend_refused(case: &Case<'_>) -> Ruling {
+pub fn backend_refused(case: &Case<'_>) -> RuleResult {
     require(case.failure == Failure::Refused && case.loss().is_none())?;
     let (backend, proto) = (case.flow.destination(), case.flow.proto());
     let how = match case.reply.map(|reply| reply.kind()) {
@@ -82,75 +71,45 @@ pub fn backend_refused(case: &Case<'_>) -> Ruling {
                     && from_backend
                     && icmp.meaning() == IcmpMeaning::PortUnreachable,
             )?;
-            format!("{backend} answered with {icmp}")
+            Refusal::Icmp(icmp)
         }
-        Some(_) => format!("{backend} answered the SYN with a reset"),
+        Some(_) => Refusal::Reset,
         None => {
-            let door = case.request.and_then(|request| request.closed_door()).or_pass()?;
+            let hop = case.request.and_then(|request| request.no_socket_drop()).or_skip()?;
             // TCP drops much else in the same function, and would have answered with a reset.
             require(
-                proto == Protocol::Udp || door.drop().is_some_and(|drop| drop.reason.is_some()),
+                proto == Protocol::Udp || hop.drop().is_some_and(|drop| drop.reason.is_some()),
             )?;
-            format!("the packet reached {backend} and found no socket")
+            Refusal::NoSocket
         }
     };
-    let mut diagnosis = Diagnosis::new(
-        Cause::BackendRefused,
-        format!(
-            "{} refuses {proto} port {}; the path to it works",
-            case.named(backend),
-            backend.port()
-        ),
-        how,
-        format!("a server listening on {backend}"),
-    );
-    if let Some(netns) = local_backend(case) {
-        if let Some(listeners) = case.ask(Listeners { netns, proto })? {
-            let mut addresses: Vec<_> = listeners.iter().map(|listener| listener.address).collect();
-            addresses.sort_by_key(|address| {
-                (address.port() != backend.port(), address.port(), address.ip())
-            });
-            diagnosis.evidence.push(format!(
-                "{} listens on: {}",
-                case.place(netns),
-                some_of(addresses)
-            ));
-        }
-        diagnosis.next.push(case.run_in(netns, "ss -ltun"));
-    }
-    Ok(match case.flow.target.service() {
-        Some(service) => {
-            diagnosis.next(format!("kubectl describe service {}", service.name.as_arguments()))
-        }
-        None if diagnosis.next.is_empty() => {
-            diagnosis.next(format!("ss -ltun  # on {}", backend.ip()))
-        }
-        None => diagnosis,
-    })
+    let netns = local_backend(case);
+    let listeners = netns.map(|netns| case.ask(Listeners { netns, proto })).transpose()?.flatten();
+    let listeners = listeners.map(|listeners| {
+        let nearest = |at: &SocketAddr| (at.port() != backend.port(), at.port(), at.ip());
+        listeners.iter().map(|listener| listener.address).sorted_by_key(nearest).collect()
+    });
+    let place = netns.map(|netns| case.place(netns));
+    Ok(Diagnosis::of(BackendRefused { flow: case.facts(), how, place, listeners }))
 }
 
-/// A full accept queue ignores SYNs, and often raises no drop.
-pub fn backend_overloaded(case: &Case<'_>) -> Ruling {
+/// Finds a backend whose accept queue is full. The kernel then ignores SYNs, and often reports no
+/// drop.
+pub fn backend_overloaded(case: &Case<'_>) -> RuleResult {
     require(
         case.failure == Failure::Silent
             && case.flow.proto() == Protocol::Tcp
             && case.reply.is_none(),
     )?;
     require(case.loss().is_none_or(|loss| loss.kind == DropKind::ListenOverflow))?;
-    let (backend, netns) = (case.flow.destination(), local_backend(case).or_pass()?);
-    let listeners = case.ask(Listeners { netns, proto: Protocol::Tcp })?.or_pass()?;
+    let (backend, netns) = (case.flow.destination(), local_backend(case).or_skip()?);
+    let listeners = case.ask(Listeners { netns, proto: Protocol::Tcp })?.or_skip()?;
     let full = listeners.iter().find(|listener| {
         let ip = listener.address.ip();
         listener.address.port() == backend.port()
             && (ip.is_unspecified() || ip == backend.ip())
             && listener.queued > listener.backlog
     });
-    let (queued, backlog) = full.map(|listener| (listener.queued, listener.backlog)).or_pass()?;
-    Ok(Diagnosis::new(
-        Cause::BackendOverloaded,
-        format!("{} is not accepting: its queue holds {queued} connections, with a backlog of {backlog}", case.named(backend)),
-        format!("the SYN reached {backend} and got no answer"),
-        "a server that accepts connections as they come",
-    )
-    .next(case.run_in(netns, format!("ss -ltn sport = :{}", backend.port()))))
+    let (backend, place) = (case.named(backend), case.place(netns));
+    Ok(Diagnosis::of(BackendOverloaded { backend, place, listener: *full.or_skip()? }))
 }

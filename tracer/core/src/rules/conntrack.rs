@@ -1,22 +1,29 @@
-//! Connection tracking that remembers too much, too little, or has no port left.
+//! Faults of connection tracking: stale entries, lost entries, a full table and NAT clashes.
 
 use super::{
-    Case, Diagnosis, Ruling,
-    case::{Loss, OrPass, require},
+    Case, NoDiagnosis, RuleResult,
+    case::{Loss, OrSkip, require},
+    filtering::suspects,
 };
 use crate::{
+    facts::{
+        Diagnosis,
+        conntrack::{
+            ConntrackFull, ConntrackInvalid, LostTranslation, NatClash, ResetBy, StaleConntrack,
+        },
+    },
     flows::{Client, Direction, DropKind, Failure, Path},
     model::{
-        cause::Cause,
         firewall::NetfilterHook,
-        net::{Protocol, Tuple},
+        net::Protocol,
         packet::Kind,
-        query::{Connection, Conntrack, Setting},
+        query::{Conntrack, Setting},
     },
 };
 
-/// A UDP socket keeps its first translation for as long as it sends, whatever the rules become.
-pub fn stale_conntrack(case: &Case<'_>) -> Ruling {
+/// Finds a UDP flow that conntrack pins to an old backend. An entry lasts for as long as its socket
+/// keeps sending, whatever the rules become.
+pub fn stale_conntrack(case: &Case<'_>) -> RuleResult {
     let flow = case.flow;
     require(
         flow.proto() == Protocol::Udp
@@ -27,11 +34,11 @@ pub fn stale_conntrack(case: &Case<'_>) -> Ruling {
     let service = flow.target.service().filter(|service| service.endpoints.is_some());
     let unlisted =
         service.zip(backend).is_some_and(|(service, to)| service.endpoint_at(to.ip()).is_none());
-    let last_sent = flow.requests().next_back().or_pass()?.started();
+    let last_sent = flow.requests().next_back().or_skip()?.started();
     let fresh = case.world.history.served.get(&(Protocol::Udp, vip));
     let newer = |started| flow.predates_run || started > flow.started;
     let fresh = fresh.filter(|fresh| newer(fresh.started) && fresh.backend != backend);
-    // Without a translation it must have gone on failing meanwhile, or the rules were just mended.
+    // Without a translation it must have gone on failing meanwhile, or the rules were just restored.
     let fresh = fresh.filter(|fresh| backend.is_some() || last_sent > fresh.started);
     require(fresh.is_some() || unlisted)?;
 
@@ -43,7 +50,8 @@ pub fn stale_conntrack(case: &Case<'_>) -> Ruling {
     require(match (backend, in_rules) {
         (None, _) => case.request.is_some_and(|request| request.exit().is_some()),
         (Some(_), Some(false)) => fresh.is_some() || long_lived,
-        // A leftover rule may still name it. But a dead address in live rules never answered at all.
+        // A leftover rule may still name the old backend. If that backend never answered, the rules
+        // themselves are wrong.
         (Some(_), Some(true)) => {
             unlisted && fresh.is_some() && (flow.replied_before || flow.last_answer().is_some())
         }
@@ -52,47 +60,25 @@ pub fn stale_conntrack(case: &Case<'_>) -> Ruling {
         }
     })?;
     let entry = case.ask(Conntrack { tuple: flow.asked })?.and_then(Option::as_ref);
-
-    let holds =
-        backend.map_or("no translation".into(), |backend| format!("the old backend {backend}"));
-    let proof = match &fresh {
-        Some(fresh) => format!("new flows work: one from {} was answered", fresh.src),
-        None => "new flows should work: no rule translates to that address any more".into(),
+    let facts = StaleConntrack {
+        flow: case.facts(),
+        old_backend: backend,
+        working_client: fresh.map(|fresh| fresh.src),
+        entry: entry.copied(),
+        endpoints: case.endpoints(),
     };
-    let Tuple { src, .. } = flow.asked;
-    let (from, to) = (src.ip(), vip.ip());
-    Ok(Diagnosis::new(
-        Cause::StaleConntrack,
-        format!("a conntrack entry pins the socket {src} to {holds}, while new flows work"),
-        format!("a long-lived UDP flow to {vip} keeps {holds}"),
-        case.expected_endpoints(),
-    )
-    .certain(fresh.is_some())
-    .evidence([proof])
-    .evidence(entry.map(describe))
-    .next(case.on_node(format!(
-        "conntrack -D -p udp -s {from} --sport {} -d {to} --dport {}",
-        src.port(),
-        vip.port()
-    ))))
+    Ok(Diagnosis::of(facts).certain(fresh.is_some()))
 }
 
-fn describe(entry: &Connection) -> String {
-    format!("conntrack entry: {} {}, reply {}", entry.original.proto, entry.original, entry.reply)
-}
-
-pub fn conntrack_invalid(case: &Case<'_>) -> Ruling {
+pub fn conntrack_invalid(case: &Case<'_>) -> RuleResult {
     let flow = case.flow;
-    let (seen, entry) = match case.failure {
-        Failure::Reset => (
-            format!("an open connection's packet went as {}", flow.forgotten().or_pass()?.tuple()),
-            None,
-        ),
+    let symptom = match case.failure {
+        Failure::Reset => LostTranslation::Packet(flow.lost_translation().or_skip()?.tuple()),
         Failure::Stalled(_) => {
             let backend =
                 flow.backend().filter(|_| flow.opened.is_none_or(|own| own.dst == flow.asked.dst));
-            let backend = backend.or_pass()?;
-            let entry = case.ask(Conntrack { tuple: flow.asked })?.or_pass()?;
+            let backend = backend.or_skip()?;
+            let entry = case.ask(Conntrack { tuple: flow.asked })?.or_skip()?;
             require(entry.is_none_or(|entry| {
                 !flow.aliases.contains(&entry.reply.reversed()) || entry.reply.src != backend
             }))?;
@@ -100,76 +86,52 @@ pub fn conntrack_invalid(case: &Case<'_>) -> Ruling {
             let by_netfilter =
                 case.ruleset(case.node_netns())?.is_some_and(|rules| rules.translates_to(backend));
             require(by_netfilter || flow.predates_run || entry.is_some())?;
-            let entry = entry.as_ref().map_or("conntrack has no entry for it".into(), describe);
-            (format!("the open connection to {backend} stalled"), Some(entry))
+            LostTranslation::Stall(*entry)
         }
-        _ => return Err(super::Halt::NotThis),
+        _ => return Err(NoDiagnosis::OtherRule),
     };
     let reset = flow.paths.iter().find(|path| path.kind() == Kind::Rst);
-    let ending = reset.map_or("it hangs, and nobody has reset it yet".into(), |reset| {
-        format!("{} reset it", who_sent(case, reset))
-    });
-    Ok(Diagnosis::new(
-        Cause::ConntrackInvalid,
-        format!(
-            "{} lost the translation of an open connection to {}; {ending}",
-            case.node(),
-            case.subject()
-        ),
-        seen,
-        format!("every packet translated between {} and {}", flow.asked.dst, flow.destination()),
-    )
-    .evidence(entry)
-    .next(case.on_node("conntrack -S; sysctl net.netfilter.nf_conntrack_tcp_be_liberal")))
+    let reset_by = reset.map(|reset| who_sent(case, reset));
+    Ok(Diagnosis::of(ConntrackInvalid { flow: case.facts(), symptom, reset_by }))
 }
 
-fn who_sent(case: &Case<'_>, reset: &Path) -> String {
+fn who_sent(case: &Case<'_>, reset: &Path) -> ResetBy {
     let first = reset.first();
-    match (reset.direction, case.flow.client) {
-        (_, client) if first.is_egress() && client != Client::Host => {
-            format!("the node {} itself", case.node())
-        }
-        (Direction::Request, _) => format!("the client {}", case.named(case.flow.asked.src)),
-        (Direction::Reply, _) => format!("the backend {}", case.named(first.tuple().src)),
+    match reset.direction {
+        _ if first.is_egress() && case.flow.client != Client::Host => ResetBy::Node,
+        Direction::Request => ResetBy::Client(case.named(case.flow.asked.src)),
+        Direction::Reply => ResetBy::Backend(case.named(first.tuple().src)),
     }
 }
 
-/// Conntrack's first step drops a packet that it has no room for, with the same reason as a rule.
-pub fn conntrack_full(case: &Case<'_>) -> Ruling {
+/// Finds a drop for a full conntrack table. The kernel gives it the same reason as a rule's drop.
+pub fn conntrack_full(case: &Case<'_>) -> RuleResult {
     let tracks =
         |hook| matches!(hook, None | Some(NetfilterHook::Prerouting | NetfilterHook::Output));
     let loss = case.loss_of(|kind| matches!(kind, DropKind::Netfilter(hook) if tracks(hook)))?;
     require(loss.netns == case.node_netns() && !is_by_nftables(loss))?;
     let setting = |name: &str| {
-        case.ask(Setting { path: format!("net/netfilter/nf_conntrack_{name}") })?.copied().or_pass()
+        case.ask(Setting { path: format!("net/netfilter/nf_conntrack_{name}") })?.copied().or_skip()
     };
     let (count, limit) = (setting("count")?, setting("max")?);
     // Some entries have expired since the drop.
     require(limit > 0 && count >= limit - limit / 10)?;
-    let rules = super::filtering::suspects(case, loss)?.unwrap_or_default();
+    let rules = suspects(case, loss)?.known().unwrap_or_default();
     require(
         rules
             .iter()
             .all(|suspect| count >= limit && suspect.rule.hits.is_none_or(|hits| hits == 0)),
     )?;
-    Ok(Diagnosis::new(
-Cause::ConntrackFull,
-format!("the conntrack table of {} is full, with {count} of {limit} entries, so new flows are dropped", case.node()),
-case.describe_loss(loss),
-"room for each new flow",
-)
-.certain(count >= limit)
-.evidence([format!("net.netfilter.nf_conntrack_count = {count}, net.netfilter.nf_conntrack_max = {limit}")])
-.next(case.on_node("conntrack -S; conntrack -L | awk '{print $1, $4}' | sort | uniq -c | sort -rn | head"))
-.next(case.on_node(format!("sysctl -w net.netfilter.nf_conntrack_max={}", limit * 2))))
+    let facts = ConntrackFull { drop: case.drop_site(loss), count, limit };
+    Ok(Diagnosis::of(facts).certain(count >= limit))
 }
 
 fn is_by_nftables(loss: Loss<'_>) -> bool {
-    loss.hop.drop().is_some_and(|drop| drop.function.as_deref() == Some("nft_do_chain"))
+    loss.drop.function.as_deref() == Some("nft_do_chain")
 }
 
-/// Conntrack's last step drops a packet whose translated tuple is already another flow's.
-pub fn nat_clash(case: &Case<'_>) -> Ruling {
+/// Finds a packet that conntrack dropped because another flow already has its translated tuple.
+pub fn nat_clash(case: &Case<'_>) -> RuleResult {
     let confirms =
         |hook| matches!(hook, None | Some(NetfilterHook::Postrouting | NetfilterHook::Input));
     let loss = case.loss_of(|kind| matches!(kind, DropKind::Netfilter(hook) if confirms(hook)))?;
@@ -187,19 +149,10 @@ pub fn nat_clash(case: &Case<'_>) -> Ruling {
     )?;
     let holder = case.ask(Conntrack { tuple: tuple.reversed() })?.and_then(Option::as_ref);
     let holder = holder.filter(|entry| entry.original.src != case.flow.asked.src);
-    // The other flow may have ended since. Then no rule to blame is the evidence.
-    let no_rule = || {
-        super::filtering::suspects(case, loss)
-            .map(|rules| rules.is_some_and(|rules| rules.is_empty()))
-    };
+    // The other flow may have ended since. Then the evidence is that no rule could have made the
+    // drop.
+    let no_rule = || Ok(suspects(case, loss)?.known().is_some_and(|rules| rules.is_empty()));
     require(holder.is_some() || (loss.kind != DropKind::Netfilter(None) && no_rule()?))?;
-    Ok(Diagnosis::new(
-        Cause::NatClash,
-        format!("source NAT has run out of ports on {} for {}", tuple.src.ip(), tuple.dst),
-        case.describe_loss(loss),
-        "a free source port for each connection",
-    )
-    .certain(holder.is_some())
-    .evidence(holder.map(|entry| format!("{} is taken by another {}", tuple.src, describe(entry))))
-    .next(case.on_node(format!("conntrack -L --reply-dst {}; conntrack -S", tuple.src.ip()))))
+    let facts = NatClash { drop: case.drop_site(loss), holder: holder.copied() };
+    Ok(Diagnosis::of(facts).certain(holder.is_some()))
 }

@@ -1,17 +1,20 @@
-//! A resolver that is reached, and does not resolve.
+//! DNS failures: the query reached the resolver, and got an error or no answer.
 
-use super::{Case, Diagnosis, Ruling, case::require};
+use super::{Case, RuleResult, case::require};
 use crate::{
+    facts::{
+        Diagnosis,
+        dns::{DnsFailure, LookupFailure, Upstream},
+    },
     flows::Failure,
-    model::{cause::Cause, net::Brief},
 };
 
-pub fn dns_failure(case: &Case<'_>) -> Ruling {
+pub fn dns_failure(case: &Case<'_>) -> RuleResult {
     let (flow, world) = (case.flow, case.world);
     require(!flow.lookups.is_empty() && case.loss().is_none())?;
     let resolver = flow.destination();
     let here = world.is_local(resolver.ip());
-    // Silence is the resolver's own only if the query is known to have reached it.
+    // The resolver is blamed for silence only if the query is known to have reached it.
     let reached =
         here || world.history.resolvers.contains(&resolver.ip()) && flow.last_answer().is_none();
     require(
@@ -19,54 +22,20 @@ pub fn dns_failure(case: &Case<'_>) -> Ruling {
             || (case.failure == Failure::Silent && case.reply.is_none() && reached),
     )?;
 
-    let error = flow.lookups.iter().find_map(|lookup| {
-        lookup
-            .answer
-            .filter(|(_, code)| code.is_failure())
-            .map(|(time, code)| (code, time - lookup.sent))
-    });
-    let lost: Vec<u16> =
-        flow.lookups.iter().filter(|l| l.answer.is_none()).map(|lookup| lookup.id).collect();
-    let (what, seen) = match error {
-        Some((code, delay)) => (
-            format!("answers {code}"),
-            format!("a query was answered with {code} after {}", Brief(delay)),
-        ),
+    let symptom = match flow.lookup_error() {
+        Some((code, delay)) => LookupFailure::Error { code, delay },
         None => {
-            let ids = super::some_of(lost.iter().map(|id| format!("{id:#06x}")));
-            let what = format!("left {} of {} queries unanswered", lost.len(), flow.lookups.len());
-            (what, format!("no reply came to the query with id {ids}"))
+            let unanswered = flow.lookups.iter().filter(|lookup| lookup.answer.is_none());
+            let ids = unanswered.map(|lookup| lookup.id).collect();
+            LookupFailure::Unanswered { ids, of_queries: flow.lookups.len() }
         }
     };
-    let its_own = world.host.pod_with(resolver.ip()).map(|pod| pod.link);
-    let upstream = match world.history.upstream.get(&its_own).filter(|_| here) {
-        Some(up) => {
-            let cause = up.cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
-            let codes = up.dns.iter().filter_map(|lookup| lookup.rcode.as_deref()).next();
-            let code = codes.map(|code| format!(", answered {code}")).unwrap_or_default();
-            format!(
-                "the resolver's own upstream flow {} -> {} is {}{code}{cause}",
-                up.src, up.dst, up.outcome
-            )
-        }
-        None if here => "none of the resolver's upstream flows was seen to fail".into(),
-        None => "not seen: the resolver's upstream flows, on its own node".into(),
+    let its_link = world.host.pod_with(resolver.ip()).map(|pod| pod.link);
+    let upstream = match world.history.upstream.get(&its_link) {
+        _ if !here => Upstream::Elsewhere(case.node_of(resolver.ip()).map(Into::into)),
+        Some(failed) => Upstream::Failed(failed.clone()),
+        None => Upstream::NoFailureSeen,
     };
-    let mut diagnosis = Diagnosis::new(
-        Cause::DnsFailure,
-        format!("the resolver {} {what}", case.named(resolver)),
-        seen,
-        "an answer, or NXDOMAIN, to every query",
-    )
-    .evidence([upstream]);
-    if let Some(pod) = world.cluster.pod_with(resolver.ip()) {
-        diagnosis.next.push(format!("kubectl logs {}", pod.name.as_arguments()));
-    }
-    Ok(match case.node_of(resolver.ip()).filter(|_| !here) {
-        Some(node) => {
-            diagnosis.next(format!("viptrace trace --proto udp --duration 10s  # on {node}"))
-        }
-        None => diagnosis
-            .next(format!("cat /etc/resolv.conf  # where the resolver at {} runs", resolver.ip())),
-    })
+    let pod = world.cluster.pod_with(resolver.ip()).map(|pod| pod.name.clone());
+    Ok(Diagnosis::of(DnsFailure { resolver: case.named(resolver), pod, symptom, upstream }))
 }

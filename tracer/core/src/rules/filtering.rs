@@ -1,19 +1,24 @@
 //! Drops by a firewall or a BPF program.
 
 use super::{
-    Case, Diagnosis, Halt, Ruling,
-    case::{Loss, OrPass, require},
-    some_of,
+    Case, NoDiagnosis, RuleResult,
+    case::{Loss, OrSkip, require},
 };
 use crate::{
-    flows::{Direction, DropKind, Failure},
+    datapath::{Proxy, Purpose},
+    evidence::Reply,
+    facts::{
+        Diagnosis, Few,
+        filtering::{BpfDrop, DroppingHook, FirewallDrop, RefusedCall, RuleSearch},
+        translation::Untranslated,
+    },
+    flows::{DropKind, Failure},
     model::{
-        cause::{Cause, Scope},
-        datapath::{Proxy, Purpose},
+        cause::Scope,
         firewall::{Dropped, NetfilterHook, Suspect},
         net::{Protocol, Tuple},
         packet::{Kind, Tunnel},
-        query::{ProgramHook, Programs},
+        query::{Firewall, ProgramHook, Programs},
     },
 };
 
@@ -34,8 +39,8 @@ fn hook_of(case: &Case<'_>, loss: Loss<'_>) -> Option<NetfilterHook> {
     }
 }
 
-/// The rules that may have made a netfilter drop. None if the ruleset cannot be read.
-pub fn suspects<'a>(case: &Case<'a>, loss: Loss<'_>) -> Ruling<Option<Vec<Suspect<'a>>>> {
+/// The rules that may have made a netfilter drop.
+pub fn suspects<'a>(case: &Case<'a>, loss: Loss<'_>) -> RuleResult<Reply<Vec<Suspect<'a>>>> {
     let host = &case.world.host;
     let arrival = loss.path.arrival().and_then(|hop| hop.link.as_ref());
     // Rules on a bridge's ports and rules on the bridge name the same packet's input differently.
@@ -52,37 +57,7 @@ pub fn suspects<'a>(case: &Case<'a>, loss: Loss<'_>) -> Ruling<Option<Vec<Suspec
             Dropped { proto: port.map(|_| Protocol::Udp), src, dst, hook, input, opening: false }
         }
     };
-    Ok(case.ruleset(loss.netns)?.map(|ruleset| ruleset.suspects(&packet)))
-}
-
-fn describe(suspect: &Suspect<'_>) -> String {
-    let Suspect { table, chain, rule, .. } = suspect;
-    let what = if suspect.is_default {
-        "its policy is drop".into()
-    } else {
-        format!("rule `{}`", rule.text)
-    };
-    let hits = rule
-        .hits
-        .filter(|hits| *hits > 0)
-        .map(|hits| format!(" ({hits} packets)"))
-        .unwrap_or_default();
-    format!("{} table {} {}, chain {chain}: {what}{hits}", table.backend, table.family, table.name)
-}
-
-pub fn rule_evidence(suspects: Option<&[Suspect<'_>]>) -> Vec<String> {
-    match suspects {
-        None => vec![
-            "not seen: the rule, since the node's nft and iptables-save could not be run".into(),
-        ],
-        Some([]) => vec!["not seen: the rule; no drop rule on that hook matches now".into()],
-        Some([only]) => vec![describe(only)],
-        Some(several) => several
-            .iter()
-            .take(3)
-            .map(|suspect| format!("possibly {}", describe(suspect)))
-            .collect(),
-    }
+    Ok(case.reply_to(Firewall { netns: loss.netns })?.map(|ruleset| ruleset.suspects(&packet)))
 }
 
 pub fn program_hook(loss: Loss<'_>) -> Option<ProgramHook> {
@@ -100,35 +75,34 @@ pub fn program_hook(loss: Loss<'_>) -> Option<ProgramHook> {
 pub fn programs_at<'a>(
     case: &Case<'a>,
     hook: Option<ProgramHook>,
-) -> Ruling<Option<&'a Vec<String>>> {
+) -> RuleResult<Option<&'a Vec<String>>> {
     hook.map_or(Ok(None), |hook| case.ask(Programs { hook }))
 }
 
-/// How a proxy turned away a packet for a Service that it has no translation for, and the evidence.
-pub fn turned_away_untranslated(case: &Case<'_>, loss: Loss<'_>) -> Ruling<(String, Vec<String>)> {
-    require(matches!(loss.kind, DropKind::Netfilter(_)) && case.front().is_some())?;
-    let rules = suspects(case, loss)?.or_pass()?;
+/// How a proxy rejected a packet for a Service that it has no translation for.
+pub fn rejected_untranslated(case: &Case<'_>, loss: Loss<'_>) -> RuleResult<Untranslated> {
+    require(matches!(loss.kind, DropKind::Netfilter(_)) && case.frontend().is_some())?;
+    let suspects = suspects(case, loss)?;
+    let rules = suspects.as_known().or_skip()?;
     let has_endpoints = case.usable_endpoints().is_some_and(|usable| !usable.is_empty());
     if rules.is_empty() {
-        let by_ipvs = Proxy::detect(&case.world.host, None, case.flow.family()) == Proxy::Ipvs;
+        let proxy = Proxy::detect(&case.world.host, None, case.flow.family());
         let hook =
             matches!(hook_of(case, loss), Some(NetfilterHook::Input | NetfilterHook::Output));
-        require(by_ipvs && hook && has_endpoints && case.failure == Failure::Refused)?;
-        return Ok(("are refused by IPVS, which has no real server for it".into(), Vec::new()));
+        require(hook && has_endpoints && case.failure == Failure::Refused)?;
+        return Ok(Untranslated::RefusedByProxy(proxy.name, proxy.refuses_without.or_skip()?));
     }
-    // Which of a proxy's rules it was cannot always be told. With endpoints, each is as wrong.
+    // It cannot always be told which of a proxy's reject rules matched. If the Service has
+    // endpoints, none of them should.
     let fits = |rule: &Suspect<'_>| {
         Purpose::of(rule) == Purpose::UnknownService
             || (has_endpoints && Purpose::of(rule) == Purpose::NothingToServe)
     };
     require(rules.iter().all(fits))?;
-    Ok((
-        "are turned away by the proxy's rule for what it does not serve".into(),
-        rule_evidence(Some(&rules)),
-    ))
+    Ok(Untranslated::RejectedByRule(RuleSearch::of(&suspects)))
 }
 
-pub fn firewall_drop(case: &Case<'_>) -> Ruling {
+pub fn firewall_drop(case: &Case<'_>) -> RuleResult {
     let loss = case.loss_of(|kind| matches!(kind, DropKind::Netfilter(_)))?;
     if hook_of(case, loss) == Some(NetfilterHook::Output) {
         // NAT itself drops a host's packet when its new destination has no route.
@@ -137,103 +111,78 @@ pub fn firewall_drop(case: &Case<'_>) -> Ruling {
         )?;
     }
     let suspects = suspects(case, loss)?;
-    let rules = suspects.as_deref().unwrap_or_default();
-    // A proxy turns away the flows of a Service that has no endpoints. Without them in view, that
-    // cannot be told from a fault of the node.
-    let turned_away = match rules {
+    let rules = suspects.as_known().map_or(&[][..], Vec::as_slice);
+    // A proxy rejects the flows of a Service that has no endpoints. If the endpoints are unknown,
+    // that cannot be told from a fault of the node.
+    let rejected = match rules {
         [] => case.failure == Failure::Refused,
         _ => rules.iter().any(|suspect| {
             matches!(Purpose::of(suspect), Purpose::NothingToServe | Purpose::UnknownService)
         }),
     };
-    if turned_away
+    if rejected
         && case.flow.target.is_virtual()
         && case.flow.backend().is_none()
         && case.usable_endpoints().is_none()
     {
-        return Err(Halt::Unexplainable);
+        return Err(NoDiagnosis::Unexplainable);
     }
     let hook = hook_of(case, loss)
         .or_else(|| rules.first().and_then(|s| s.table.chains.get(s.chain)?.hook));
-    let at = hook.map(|hook| format!(" at the {hook} hook")).unwrap_or_default();
-    let by = match rules {
-        [only] if only.is_default => format!(", by the policy of chain {}", only.chain),
-        [only] => format!(", in chain {}", only.chain),
-        _ => String::new(),
+    let facts = FirewallDrop {
+        subject: case.subject(),
+        drop: case.drop_site(loss),
+        hook,
+        rejects: case.failure == Failure::Refused,
+        rules: RuleSearch::of(&suspects),
     };
-    let verb = if case.failure == Failure::Refused { "rejects" } else { "drops" };
-    let what = if loss.path.direction == Direction::Reply { "replies from" } else { "flows to" };
-    let command =
-        rules.first().map_or("nft list ruleset; iptables-save -c".into(), |s| s.table.command());
-    Ok(Diagnosis::new(
-        Cause::FirewallDrop,
-        format!(
-            "the firewall of {} {verb} {what} {}{at}{by}",
-            case.place(loss.netns),
-            case.subject()
-        ),
-        case.describe_loss(loss),
-        "netfilter to let it pass",
-    )
-    .scope(if loss.netns == case.node_netns() { Scope::Node } else { Scope::Policy })
-    // Conntrack and NAT drop with the same reason.
-    .certain(suspects.as_ref().is_none_or(|rules| !rules.is_empty()))
-    .evidence(rule_evidence(suspects.as_deref()))
-    .next(case.run_in(loss.netns, command)))
+    Ok(Diagnosis::of(facts)
+        .scope(if loss.netns == case.node_netns() { Scope::Node } else { Scope::Policy })
+        // Conntrack and NAT drop with the same reason.
+        .certain(suspects.as_known().is_none_or(|rules| !rules.is_empty())))
 }
 
-pub fn bpf_drop(case: &Case<'_>) -> Ruling {
+pub fn bpf_drop(case: &Case<'_>) -> RuleResult {
     if case.failure == Failure::NeverSent {
         return refused_call(case);
     }
     let loss = case.loss_of(DropKind::is_by_program)?;
-    let hook = program_hook(loss);
-    let programs = programs_at(case, hook)?;
-    // A socket's own filter gives the same reason as a cgroup's program, and a function says still less.
-    let is_plain = loss.kind != DropKind::CgroupIngress
-        && loss.hop.drop().is_some_and(|drop| drop.reason.is_some());
+    let programs = programs_at(case, program_hook(loss))?;
+    // A socket filter gives the same reason as a cgroup's program, and an old kernel gives none. So
+    // in those cases a program must be found there.
+    let is_plain = loss.kind != DropKind::CgroupIngress && loss.drop.reason.is_some();
     require(is_plain || programs.is_none_or(|names| !names.is_empty()))?;
     let in_pod = loss.netns != case.node_netns();
-    let interface = if in_pod { case.place(loss.netns) } else { loss.hop.interface().into() };
-    let (place, command) = match loss.kind {
-        DropKind::Xdp => (format!("XDP on {interface}"), "bpftool net show"),
-        DropKind::TcIngress => (format!("tc ingress on {interface}"), "bpftool net show"),
-        DropKind::TcEgress => (format!("tc egress on {interface}"), "bpftool net show"),
-        DropKind::CgroupIngress => ("cgroup ingress".into(), "bpftool cgroup tree"),
-        _ => ("cgroup egress".into(), "bpftool cgroup tree"),
+    let hook = match loss.kind {
+        DropKind::Xdp => DroppingHook::Xdp,
+        DropKind::TcIngress => DroppingHook::TcIngress,
+        DropKind::TcEgress => DroppingHook::TcEgress,
+        DropKind::CgroupIngress => DroppingHook::CgroupIngress,
+        _ => DroppingHook::CgroupEgress,
     };
-    let by_cgroup = matches!(loss.kind, DropKind::CgroupIngress | DropKind::CgroupEgress);
-    let pods_own = in_pod && !by_cgroup;
-    Ok(Diagnosis::new(
-        Cause::BpfDrop,
-        format!("another program drops flows to {} at {place}", case.subject()),
-        case.describe_loss(loss),
-        "the programs on its path to let it pass",
-    )
-    .scope(if pods_own { Scope::Policy } else { Scope::Node })
-    .evidence(programs.map(|names| format!("programs at {place}: {}", some_of(names))))
-    .next(case.run_in(if pods_own { loss.netns } else { case.node_netns() }, command)))
+    let facts = BpfDrop {
+        flow: case.facts(),
+        drop: case.drop_site(loss),
+        hook,
+        link: (!in_pod).then(|| loss.hop.interface().into()),
+        programs: programs.map(|names| names.iter().cloned().collect()),
+    };
+    let is_pods_own = in_pod && !hook.is_on_cgroup();
+    Ok(Diagnosis::of(facts).scope(if is_pods_own { Scope::Policy } else { Scope::Node }))
 }
 
-/// A `connect()` that has a route and still sends nothing was refused by a cgroup's program.
-fn refused_call(case: &Case<'_>) -> Ruling {
+/// Finds a `connect()` that a cgroup's program refused: it had a route, and still sent nothing.
+fn refused_call(case: &Case<'_>) -> RuleResult {
     let flow = case.flow;
     let netns = flow.client_netns(case.world);
-    require(case.route_from(netns.or_pass()?, flow.asked.dst.ip())?.is_some_and(Result::is_ok))?;
+    require(case.route_from(netns.or_skip()?, flow.asked.dst.ip())?.is_some_and(Result::is_ok))?;
     let programs = programs_at(case, Some(ProgramHook::CgroupConnect))?
         .filter(|names| !names.is_empty())
-        .or_pass()?;
+        .or_skip()?;
     // A socket load balancer refuses a Service without endpoints in just this way.
     if flow.target.is_virtual() && case.usable_endpoints().is_none() {
-        return Err(Halt::Unexplainable);
+        return Err(NoDiagnosis::Unexplainable);
     }
-    Ok(Diagnosis::new(
-        Cause::BpfDrop,
-        format!("a cgroup connect program refuses connections to {}", case.subject()),
-        format!("connect() to {} has a route, and sent no packet", flow.asked.dst),
-        "the call to go ahead",
-    )
-    .certain(false)
-    .evidence([format!("programs at cgroup connect: {}", some_of(programs))])
-    .next(case.on_node("bpftool cgroup tree")))
+    let programs = Few::from_iter(programs.iter().cloned());
+    Ok(Diagnosis::of(RefusedCall { flow: case.facts(), programs }).certain(false))
 }

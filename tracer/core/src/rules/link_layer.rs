@@ -1,91 +1,72 @@
 //! Frames that find no neighbour, carry the wrong MAC, or may not go back out of their port.
 
-use std::net::IpAddr;
-
 use super::{
-    Case, Diagnosis, Ruling,
-    case::{Loss, OrPass, require},
+    Case, RuleResult,
+    case::{Loss, OrSkip, require},
 };
 use crate::{
+    facts::{
+        Diagnosis,
+        link_layer::{
+            FrameSender, HairpinBlocked, MisaddressedFrame, NeighborSilent, NeighborTableFull,
+            NextHop, Receiver, WrongMac,
+        },
+    },
     flows::{DropKind, Failure, Path},
     model::{
-        cause::Cause,
         host::Role,
-        net::Mac,
         query::{NeighborOf, Setting},
     },
 };
 
-pub fn hairpin_blocked(case: &Case<'_>) -> Ruling {
+pub fn hairpin_blocked(case: &Case<'_>) -> RuleResult {
     let (flow, host) = (case.flow, &case.world.host);
-    let request = case.request.filter(|request| request.entry().is_none()).or_pass()?;
-    let port = flow.client.link().and_then(|link| host.links.get(&link)).or_pass()?;
+    let request = case.request.filter(|request| request.entry().is_none()).or_skip()?;
+    let port = flow.client.link().and_then(|link| host.links.get(&link)).or_skip()?;
     require(flow.destination().ip() == flow.asked.src.ip() && port.hairpin == Some(false))?;
     require(
         case.loss().is_none_or(|loss| loss.kind == DropKind::Other) && request.exit().is_none(),
     )?;
-    let (name, bridge) = (&port.name, host.link_name(host.routing_link(port)));
-    Ok(Diagnosis::new(
-        Cause::HairpinBlocked,
-        format!(
-            "a pod cannot reach itself through {}: hairpin is off on its port {name}",
-            case.subject()
-        ),
-        format!(
-            "it was translated to the client's own {}, and {bridge} did not send it back",
-            flow.destination()
-        ),
-        format!("hairpin on for port {name} of {bridge}"),
-    )
-    .next(case.on_node(format!("bridge link set dev {name} hairpin on"))))
+    let (port, bridge) = (port.name.clone(), host.link_name(host.routing_link(port)));
+    Ok(Diagnosis::of(HairpinBlocked { flow: case.facts(), port, bridge }))
 }
 
-pub fn wrong_mac(case: &Case<'_>) -> Ruling {
-    let path = case.furthest().or_pass()?;
-    let (sent, place, own) =
-        refused_frame(case, path).or_else(|| lost_on_bridge(case, path)).or_pass()?;
-    require(sent != own)?;
-    let sender = path.first();
-    let ip = case.flow.family().ip();
-    let pod = sender
+pub fn wrong_mac(case: &Case<'_>) -> RuleResult {
+    let path = case.furthest().or_skip()?;
+    let frame = refused_frame(case, path).or_else(|| lost_on_bridge(case, path)).or_skip()?;
+    require(frame.sent_to != frame.receiver_mac)?;
+    let first = path.first();
+    let pod = first
         .index()
         .and_then(|link| case.world.host.pods.get(&link))
-        .filter(|_| sender.seen.frame.is_some_and(|frame| frame.dst == sent));
-    let next = match (pod, sender.seen.packet.tunnel) {
-        (Some(pod), _) => case.run_in(pod.netns, format!("{ip} neigh")),
-        (None, Some(tunnel)) => {
-            let peer = case.node_of(tunnel.src).map_or(tunnel.src.to_string(), Into::into);
-            format!("({ip} neigh; bridge fdb) | grep {sent}  # on {peer}")
+        .filter(|_| first.seen.frame.is_some_and(|seen| seen.dst == frame.sent_to));
+    let sender = match (pod, first.seen.packet.tunnel, &frame.receiver) {
+        (Some(pod), ..) => FrameSender::Pod(case.place(pod.netns)),
+        (None, Some(tunnel), _) => {
+            FrameSender::Peer(case.node_of(tunnel.src).map_or(tunnel.src.to_string(), Into::into))
         }
-        (None, None) if place.starts_with("pod") => {
-            case.on_node(format!("{ip} neigh | grep {sent}"))
-        }
-        (None, None) => format!("{ip} neigh | grep {sent}  # on the sender, or its router"),
+        (None, None, Receiver::Pod(_)) => FrameSender::Node,
+        (None, None, Receiver::Link(_)) => FrameSender::Outside,
     };
-    Ok(Diagnosis::new(
-        Cause::WrongMac,
-        format!("frames for {place} are addressed to {sent}, but its MAC is {own}"),
-        case.loss().map_or_else(
-            || format!("the frame for {sent} found no port on {place}"),
-            |loss| case.describe_loss(loss),
-        ),
-        format!("frames addressed to {own}"),
-    )
-    .next(next))
+    let drop = case.loss().map(|loss| case.drop_site(loss));
+    Ok(Diagnosis::of(WrongMac { flow: case.facts(), frame, drop, sender }))
 }
 
-/// The frame's MAC, what refused it, and that one's MAC.
-fn refused_frame(case: &Case<'_>, path: &Path) -> Option<(Mac, String, Mac)> {
+/// A frame that a pod or an interface dropped as another host's.
+fn refused_frame(case: &Case<'_>, path: &Path) -> Option<MisaddressedFrame> {
     let loss = case.loss().filter(|loss| loss.kind == DropKind::OtherHost)?;
-    let sent = path.hops().next_back().unwrap_or(loss.hop).seen.frame?.dst;
-    match case.world.host.pod_in(loss.netns) {
-        Some(pod) => Some((sent, case.place(loss.netns), pod.mac?)),
-        None => loss.hop.link.as_ref().and_then(|link| Some((sent, link.name.clone(), link.mac?))),
-    }
+    let sent_to = path.hops().next_back().unwrap_or(loss.hop).seen.frame?.dst;
+    let (receiver, receiver_mac) = match (case.world.host.pod_in(loss.netns), &loss.hop.link) {
+        (Some(pod), _) => (Receiver::Pod(case.place(loss.netns)), pod.mac?),
+        (None, Some(link)) => (Receiver::Link(link.name.clone()), link.mac?),
+        (None, None) => return None,
+    };
+    Some(MisaddressedFrame { sent_to, receiver, receiver_mac })
 }
 
-/// A pod's frame for its gateway, which the bridge only floods because the MAC is nobody's.
-fn lost_on_bridge(case: &Case<'_>, path: &Path) -> Option<(Mac, String, Mac)> {
+/// Finds a pod's frame for its gateway that the bridge only floods, because no interface has its
+/// destination MAC.
+fn lost_on_bridge(case: &Case<'_>, path: &Path) -> Option<MisaddressedFrame> {
     let (host, first) = (&case.world.host, path.first());
     let port =
         first.link.as_ref().filter(|link| link.role == Role::Pod && link.hairpin.is_some())?;
@@ -96,15 +77,15 @@ fn lost_on_bridge(case: &Case<'_>, path: &Path) -> Option<(Mac, String, Mac)> {
     let known = host.pods.values().any(|pod| pod.mac == Some(sent))
         || host.links.values().any(|l| l.mac == Some(sent));
     // A switch whose ports are not a Linux bridge's has routers with MACs of their own.
-    (stayed && by_bridge && !known && host.knows_every_pod()).then_some((
-        sent,
-        bridge.name.clone(),
-        bridge.mac?,
-    ))
+    (stayed && by_bridge && !known && host.knows_every_pod()).then_some(MisaddressedFrame {
+        sent_to: sent,
+        receiver: Receiver::Link(bridge.name.clone()),
+        receiver_mac: bridge.mac?,
+    })
 }
 
-pub fn neighbor_failed(case: &Case<'_>) -> Ruling {
-    let path = case.furthest().or_pass()?;
+pub fn neighbor_failed(case: &Case<'_>) -> RuleResult {
+    let path = case.furthest().or_skip()?;
     let loss = case.loss();
     // Without a drop, the packet may still be waiting in the neighbour's queue.
     let gave_up = loss.is_some_and(|loss| loss.kind == DropKind::Neighbor);
@@ -121,55 +102,40 @@ pub fn neighbor_failed(case: &Case<'_>) -> Ruling {
     };
     let route = route.and_then(|route| route.as_ref().ok());
     let address = route.and_then(|route| route.via).unwrap_or(dst);
-    let link = route.and_then(|route| route.link).or(last.seen.link).or_pass()?;
+    let link = route.and_then(|route| route.link).or(last.seen.link).or_skip()?;
     let entry = case.ask(NeighborOf { netns, link, address })?.and_then(Option::as_ref);
     require(gave_up || entry.is_some_and(|entry| entry.mac.is_none()))?;
 
-    let on_node = netns == case.node_netns();
-    let interface = if on_node {
-        case.world.host.link_name(link)
-    } else {
-        format!("the interface of {}", case.place(netns))
-    };
-    if let Some(loss) = loss.filter(|loss| {
-        loss.hop.drop().is_some_and(|drop| drop.reason.as_deref() == Some("NEIGH_CREATEFAIL"))
-    }) {
-        return table_is_full(case, loss, address, &interface);
+    let place = case.place(netns);
+    let link = place.is_node().then(|| case.world.host.link_name(link));
+    let route = route.filter(|_| place.is_node()).map(|route| case.named_route(route));
+    let next_hop = NextHop { address, place, link };
+    match loss {
+        Some(loss) if loss.drop.reason.as_deref() == Some("NEIGH_CREATEFAIL") => {
+            table_is_full(case, loss, next_hop)
+        }
+        _ => {
+            let peer = case.world.cluster.nodes().find(|node| node.addresses.contains(&address));
+            Ok(Diagnosis::of(NeighborSilent {
+                next_hop,
+                peer: peer.map(|node| node.name.clone()),
+                destination: dst,
+                drop: loss.map(|loss| case.drop_site(loss)),
+                entry: entry.cloned(),
+                route,
+            }))
+        }
     }
-    let protocol = if address.is_ipv4() { "ARP" } else { "neighbour discovery" };
-    let peer = case.world.cluster.nodes().find(|node| node.addresses.contains(&address));
-    let who = peer.map_or(address.to_string(), |node| format!("{address} (node {})", node.name));
-    Ok(Diagnosis::new(
-        Cause::NeighborFailed,
-        format!("the next hop {who} answers no {protocol} on {interface}"),
-        loss.map_or_else(
-            || format!("the packet for {dst} never left"),
-            |loss| case.describe_loss(loss),
-        ),
-        format!("a MAC address for {address}"),
-    )
-    .evidence(entry.map(|entry| format!("neighbour {address} is {}", entry.state)))
-    .evidence(
-        route
-            .filter(|_| on_node)
-            .map(|route| format!("route: {}", case.world.host.describe(route))),
-    )
-    .next(case.run_in(netns, format!("ip neigh show {address}"))))
 }
 
-/// The table is one for the node and all its pods.
-fn table_is_full(case: &Case<'_>, loss: Loss<'_>, address: IpAddr, interface: &str) -> Ruling {
-    let setting =
-        format!("net.{}.neigh.default.gc_thresh3", if address.is_ipv4() { "ipv4" } else { "ipv6" });
-    let limit = case.ask(Setting { path: setting.replace('.', "/") })?;
-    Ok(Diagnosis::new(
-        Cause::NeighborFailed,
-        format!(
-            "the neighbour table is full, and has no room for the next hop {address} on {interface}"
-        ),
-        case.describe_loss(loss),
-        format!("an entry for {address}"),
-    )
-    .evidence(limit.map(|limit| format!("{setting} = {limit}")))
-    .next(case.on_node(format!("dmesg | grep 'neighbor table overflow'; sysctl {setting}"))))
+/// Describes a full neighbour table. The node and all its pods share one for each family.
+fn table_is_full(case: &Case<'_>, loss: Loss<'_>, next_hop: NextHop) -> RuleResult {
+    let setting = if next_hop.address.is_ipv4() {
+        "net.ipv4.neigh.default.gc_thresh3"
+    } else {
+        "net.ipv6.neigh.default.gc_thresh3"
+    };
+    let limit = case.ask(Setting { path: setting.replace('.', "/") })?.copied();
+    let (flow, drop) = (case.facts(), case.drop_site(loss));
+    Ok(Diagnosis::of(NeighborTableFull { flow, next_hop, drop, setting, limit }))
 }

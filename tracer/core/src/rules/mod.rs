@@ -8,6 +8,7 @@ mod drops;
 mod filtering;
 mod link_layer;
 mod mtu;
+mod naming;
 pub mod node_state;
 mod policy;
 mod routing;
@@ -17,15 +18,16 @@ mod switch;
 mod translation;
 mod wrong_route;
 
-pub use case::{Case, Diagnosis, some_of};
-use case::{Halt, Ruling};
-pub use switch::kept_by_switch;
+pub use case::Case;
+use case::{NoDiagnosis, RuleResult};
+pub use switch::ended_in_switch;
 pub use translation::has_foreign_backend;
 
-use crate::model::query::Query;
+use crate::{facts::Diagnosis, model::query::Query};
 
-/// What the cluster intends comes before what the node did, and a named drop before a bare one.
-const ORDER: &[fn(&Case<'_>) -> Ruling] = &[
+/// The rules, in the order in which they are tried. Rules about the cluster's state come before
+/// rules about the node, and a drop that is explained comes before a bare one.
+const ORDER: &[fn(&Case<'_>) -> RuleResult] = &[
     service::proxy_refused,
     service::no_such_port,
     service::no_endpoints,
@@ -43,7 +45,7 @@ const ORDER: &[fn(&Case<'_>) -> Ruling] = &[
     translation::frontend_not_translated,
     filtering::firewall_drop,
     filtering::bpf_drop,
-    switch::ovs_drop,
+    switch::switch_drop,
     drops::bad_checksum,
     link_layer::hairpin_blocked,
     link_layer::wrong_mac,
@@ -66,9 +68,9 @@ pub fn diagnose(case: &Case<'_>) -> Result<Option<Diagnosis>, Query> {
     for rule in ORDER {
         match rule(case) {
             Ok(diagnosis) => return Ok(Some(node_state::absorb(case, case.annotate(diagnosis)))),
-            Err(Halt::NotThis) => {}
-            Err(Halt::Unexplainable) => return Ok(None),
-            Err(Halt::Waiting(query)) => return Err(query),
+            Err(NoDiagnosis::OtherRule) => {}
+            Err(NoDiagnosis::Unexplainable) => return Ok(None),
+            Err(NoDiagnosis::NeedsAnswer(query)) => return Err(query),
         }
     }
     Ok(node_state::explain(case))

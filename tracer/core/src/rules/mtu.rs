@@ -1,21 +1,22 @@
 //! Large packets that vanish while small ones pass.
 
 use super::{
-    Case, Diagnosis, Ruling,
-    case::{OrPass, require},
+    Case, RuleResult,
+    case::{OrSkip, require},
 };
 use crate::{
+    facts::{Diagnosis, link_layer::Receiver, mtu::MtuBlackHole},
     flows::{Direction, DropKind, Failure, Hop},
     model::{
-        cause::{Cause, Scope},
+        cause::Scope,
         packet::{IcmpMeaning, Kind},
     },
 };
 
-/// Every IPv4 link is expected to carry this much.
+/// The packet size that every IPv4 link is expected to carry.
 const ALWAYS_FITS: u32 = 576;
 
-pub fn mtu_black_hole(case: &Case<'_>) -> Ruling {
+pub fn mtu_black_hole(case: &Case<'_>) -> RuleResult {
     let (flow, loss) = (case.flow, case.loss());
     let stall = match case.failure {
         Failure::Stalled(direction) => flow.stall(direction),
@@ -24,7 +25,7 @@ pub fn mtu_black_hole(case: &Case<'_>) -> Ruling {
     let size = stall
         .map(|stall| stall.size)
         .or(loss.map(|loss| loss.hop.seen.packet.len.into()))
-        .or_pass()?;
+        .or_skip()?;
     let got_through = flow.paths.iter().filter(|path| path.fatal_drop().is_none());
     let seen_passing = got_through
         .map(|path| u32::from(path.first().seen.packet.len))
@@ -34,20 +35,20 @@ pub fn mtu_black_hole(case: &Case<'_>) -> Ruling {
         seen_passing.max(stall.and_then(|stall| stall.passed_size).filter(|passed| *passed < size));
     let limit = loss.and_then(|loss| narrowest(case, loss.hop)).filter(|(_, mtu)| *mtu < size);
 
-    let said_so = loss.is_some_and(|loss| {
+    let kernel_reported_it = loss.is_some_and(|loss| {
         loss.kind == DropKind::TooBig || (loss.kind == DropKind::Other && limit.is_some())
     });
-    let mut certain = said_so;
-    if said_so {
-        // A datagram's sender that was told has path-MTU discovery working.
+    let mut certain = kernel_reported_it;
+    if kernel_reported_it {
+        // If the sender of a datagram got the ICMP error, path-MTU discovery works.
         require(stall.is_some() || !was_told(case))?;
     } else {
-        let stall = stall.filter(|_| size > ALWAYS_FITS).or_pass()?;
+        let stall = stall.filter(|_| size > ALWAYS_FITS).or_skip()?;
         let (history, peer) = (&case.world.history, flow.destination().ip());
         certain = history.reached.get(&peer).is_some_and(|span| span.last > stall.first);
         let small_fail_too = history.silent.get(&peer).is_some_and(|span| span.last > stall.first);
         let large_never_passed = stall.passed_size.is_none_or(|passed| passed * 2 < size);
-        // A rule or a queue names itself, unless small packets are seen to pass it.
+        // A drop by a rule has a cause of its own, unless small packets are seen to pass that rule.
         let named = loss.is_some_and(|loss| loss.kind != DropKind::Other);
         require(!small_fail_too && loss.is_none_or(|loss| loss.kind != DropKind::Queue))?;
         require(if named { certain && large_never_passed } else { certain || large_never_passed })?;
@@ -57,34 +58,17 @@ pub fn mtu_black_hole(case: &Case<'_>) -> Ruling {
         Failure::Stalled(Direction::Reply) => flow.asked.src.ip(),
         _ => flow.destination().ip(),
     };
-    let place =
-        if loss.is_some() { format!("on {}", case.node()) } else { "beyond this node".into() };
-    let passing = passed.map_or("smaller ones".into(), |passed| format!("those of {passed} bytes"));
-    Ok(Diagnosis::new(
-        Cause::MtuBlackHole,
-        format!("packets of {size} bytes to {toward} are lost {place}, while {passing} pass"),
-        loss.map_or_else(
-            || {
-                format!(
-                    "the handshake passed, then one {size}-byte packet was sent again and again"
-                )
-            },
-            |loss| case.describe_loss(loss),
-        ),
-        "one MTU along the path, or an ICMP error that tells the sender",
-    )
-    .scope(if loss.is_some() { Scope::Node } else { Scope::Network })
-    .certain(certain)
-    .evidence(limit.map(|(place, mtu)| format!("{place} has MTU {mtu}")))
-    .evidence(
-        too_big_errors(case)
-            .next()
-            .map(|mtu| format!("an ICMP error for MTU {mtu} was sent, and did not help")),
-    )
-    .next(case.on_node(format!(
-        "ip link | grep mtu; ping -c1 -Mdo -s {} {toward}",
-        size.saturating_sub(48)
-    ))))
+    let facts = MtuBlackHole {
+        flow: case.facts(),
+        toward,
+        size,
+        passed,
+        drop: loss.map(|loss| case.drop_site(loss)),
+        narrowest: limit,
+        announced: too_big_errors(case).next(),
+    };
+    let scope = if loss.is_some() { Scope::Node } else { Scope::Network };
+    Ok(Diagnosis::of(facts).scope(scope).certain(certain))
 }
 
 fn too_big_errors(case: &Case<'_>) -> impl Iterator<Item = u32> {
@@ -102,7 +86,7 @@ fn was_told(case: &Case<'_>) -> bool {
 }
 
 /// The smallest MTU where the packet was dropped, or where it was going.
-fn narrowest(case: &Case<'_>, drop: &Hop) -> Option<(String, u32)> {
+fn narrowest(case: &Case<'_>, drop: &Hop) -> Option<(Receiver, u32)> {
     let host = &case.world.host;
     let dst = drop.seen.packet.tunnel.map_or(drop.tuple().dst.ip(), |tunnel| tunnel.dst);
     let pod = host.pod_with(dst);
@@ -110,7 +94,10 @@ fn narrowest(case: &Case<'_>, drop: &Hop) -> Option<(String, u32)> {
     // A veth drops what is too large for its other end, and that drop is in the sender's namespace.
     let sender = drop.dropped_in().and_then(|netns| host.pod_in(netns)).map(|pod| pod.link);
     let links = [drop.index(), routed, sender, pod.map(|pod| pod.link)].into_iter().flatten();
-    let links =
-        links.filter_map(|index| host.links.get(&index)).map(|link| (link.name.clone(), link.mtu));
-    links.chain(pod.map(|pod| (case.place(pod.netns), pod.mtu))).min_by_key(|(_, mtu)| *mtu)
+    let links = links
+        .filter_map(|index| host.links.get(&index))
+        .map(|link| (Receiver::Link(link.name.clone()), link.mtu));
+    links
+        .chain(pod.map(|pod| (Receiver::Pod(case.place(pod.netns)), pod.mtu)))
+        .min_by_key(|(_, mtu)| *mtu)
 }

@@ -1,14 +1,18 @@
-//! The two causes that stand on the node's state alone, and the failures that they explain.
+//! The two causes that need only the node's state as evidence, and the failures that they explain.
 
 use std::time::Duration;
 
-use super::{Case, Diagnosis, some_of};
+use super::Case;
 use crate::{
+    datapath::{Cni, is_network_agent},
+    facts::{
+        Diagnosis,
+        node_state::{CniFault, CniNotReady, LinkState, UplinkDown},
+    },
     flows::Client,
     model::{
-        cause::Cause,
+        cause::AbsorbedBy,
         cluster::Pod,
-        datapath::{CNIS, is_network_agent},
         host::{CniConfig, Role},
         net::Family,
     },
@@ -18,7 +22,7 @@ use crate::{
 const SETTING_UP: Duration = Duration::from_secs(30);
 
 /// What is wrong with the node now, whether or not any flow has met it.
-pub fn standing(world: &World) -> Vec<Diagnosis> {
+pub fn current_faults(world: &World) -> Vec<Diagnosis> {
     let outages = world.uplinks.outages.iter().filter(|outage| {
         outage.until.is_none() && !outage.since.is_some_and(|since| world.is_after_view(since.read))
     });
@@ -27,23 +31,13 @@ pub fn standing(world: &World) -> Vec<Diagnosis> {
 
 /// Replaces a cause that is only a symptom of the node's state.
 pub(super) fn absorb(case: &Case<'_>, diagnosis: Diagnosis) -> Diagnosis {
-    // Not `vip_not_translated`: with no uplink it finds no route, but its rule was missing anyway.
-    let is_symptom = matches!(
-        diagnosis.cause,
-        Cause::NoRoute
-            | Cause::NeighborFailed
-            | Cause::WrongRoute
-            | Cause::NoReply
-            | Cause::KernelDrop
-            | Cause::OvsDrop
-            | Cause::QueueDrop
-            | Cause::MtuBlackHole
-            | Cause::BackendUnreachable
-    );
-    explain(case).filter(|_| is_symptom).unwrap_or(diagnosis)
+    match diagnosis.cause.traits().absorbed_by {
+        AbsorbedBy::NodeState | AbsorbedBy::Either => explain(case).unwrap_or(diagnosis),
+        AbsorbedBy::EndedPod | AbsorbedBy::Nothing => diagnosis,
+    }
 }
 
-/// The node's state, where it accounts for this failure.
+/// Returns the fault in the node's state that explains this failure, if there is one.
 pub(super) fn explain(case: &Case<'_>) -> Option<Diagnosis> {
     let (flow, world) = (case.flow, case.world);
     let to = flow.destination().ip();
@@ -67,75 +61,49 @@ pub(super) fn explain(case: &Case<'_>) -> Option<Diagnosis> {
 }
 
 fn uplink_down(outage: &Outage, world: &World) -> Diagnosis {
-    let Outage { family, what, .. } = outage;
-    let since = outage.since.map_or("since before the run".into(), |time| world.when(time.read));
-    let until =
-        outage.until.map(|time| format!(", until {}", world.when(time))).unwrap_or_default();
-    let (node, ip) = (&world.run.node, family.ip());
-    let link = outage.link.as_ref().map(|name| format!(" show dev {name}")).unwrap_or_default();
-    Diagnosis::new(
-        Cause::UplinkDown,
-        format!("{node} is cut off: {what}, {since}"),
-        format!("{family}: {what}, {since}{until}"),
-        "an uplink with a carrier, the Node's address and a default route",
-    )
-    .next(format!("{ip} address{link}; {ip} route show default  # on {node}"))
+    Diagnosis::of(UplinkDown {
+        node: world.run.node.clone(),
+        family: outage.family,
+        fault: outage.fault.clone(),
+        link: outage.link.clone(),
+        since: outage.since.map(|time| world.elapsed(time.read)),
+        until: outage.until.map(|time| world.elapsed(time)),
+    })
 }
 
 fn cni_not_ready(world: &World) -> Option<Diagnosis> {
-    let (host, node) = (&world.host, &world.run.node);
-    if host.pod_links().any(|link| link.up && link.carrier) {
+    if world.host.pod_links().any(|link| link.up && link.carrier) {
         return None;
     }
-    let (what, command) = match &world.cni {
+    let fault = match &world.cni {
         CniConfig::Unknown => return None,
-        CniConfig::Empty { folder } => {
-            (format!("the CNI configuration folder {folder} is empty"), format!("ls -l {folder}"))
-        }
+        CniConfig::Empty { folder } => CniFault::NoConfiguration(folder.clone()),
         CniConfig::Found { file, plugins, bridge } => {
-            let fault = interface_fault(world, plugins, bridge.as_deref())?;
-            (format!("{file} names {fault}"), "ip -br link".into())
+            let cni = Cni::all().find(|cni| plugins.iter().any(|plugin| plugin == cni.plugin));
+            let (link, state) = faulty_link(world, cni, bridge.as_deref())?;
+            let (file, plugins, cni) = (file.clone(), plugins.clone(), cni.map(|cni| cni.name));
+            CniFault::Link { file, plugins, cni, link: link.into(), state }
         }
     };
-    let agents: Vec<_> =
-        world.cluster.pods_on(node).filter(|pod| is_network_agent(pod.name.name())).collect();
-    let states = agents.iter().map(|pod| {
-        let readiness = if pod.ready { "ready" } else { "not ready" };
-        format!("pod {} is {readiness}, with {} restarts", pod.name, pod.restarts)
-    });
-    let none = match world.cluster.state.pods {
-        Some(_) => agents.is_empty().then(|| format!("no CNI or proxy pod is on {node}")),
-        None => Some("not seen: this node's CNI and proxy pods".into()),
-    };
-    let mut diagnosis = Diagnosis::new(
-        Cause::CniNotReady,
-        format!("{node} has no pod network: {what}"),
-        "no pod interface is up".into(),
-        "a CNI that has written its configuration and brought up its interfaces",
-    )
-    .evidence(states.chain(none));
-    let failing = agents.iter().find(|pod| !pod.ready);
-    diagnosis.next.extend(
-        failing.map(|pod| format!("kubectl logs {} --all-containers", pod.name.as_arguments())),
-    );
-    Some(diagnosis.next(format!("{command}  # on {node}")))
+    let node = &world.run.node;
+    let agents = world.cluster.pods_on(node).filter(|pod| is_network_agent(pod.name.name()));
+    let agents = world.cluster.state.pods.is_some().then(|| agents.cloned().collect());
+    Some(Diagnosis::of(CniNotReady { node: node.clone(), fault, agents }))
 }
 
-/// The configured CNI, and which of its interfaces is gone or down.
-fn interface_fault(world: &World, plugins: &[String], bridge: Option<&str>) -> Option<String> {
-    let cni =
-        CNIS.iter().find(|cni| plugins.iter().any(|plugin| cni.plugins.contains(&plugin.as_str())));
-    let name =
-        cni.map_or_else(|| format!("the {} plugin", some_of(plugins)), |cni| cni.name.into());
-    let always = cni.and_then(|cni| cni.always);
-    let expected: Vec<&str> = always
-        .into_iter()
-        .chain(cni.iter().flat_map(|cni| cni.sometimes).copied())
-        .chain(bridge)
-        .collect();
-    let present: Vec<_> = expected.iter().filter_map(|name| world.host.link_named(name)).collect();
+/// The configured CNI's interface that is gone or down. `bridge` is the one that its file names.
+fn faulty_link<'a>(
+    world: &'a World,
+    cni: Option<&Cni>,
+    bridge: Option<&'a str>,
+) -> Option<(&'a str, LinkState)> {
+    let usual_bridge = cni.and_then(|cni| cni.pod_bridge);
+    let own = cni.into_iter().flat_map(Cni::own_links).chain(usual_bridge);
+    let named = |name| world.host.link_named(name);
+    let present: Vec<_> =
+        own.filter_map(|name| named(name)).chain(bridge.and_then(named)).collect();
     if let Some(link) = present.iter().find(|link| !link.up) {
-        return Some(format!("{name}, whose interface {} is down", link.name));
+        return Some((&link.name, LinkState::Down));
     }
     // Some interfaces are made for the first pod, so they are missed only once a pod is waiting.
     // The API tells of a pod before the kubelet has begun on it.
@@ -147,9 +115,7 @@ fn interface_fault(world: &World, plugins: &[String], bridge: Option<&str>) -> O
         .cluster
         .pods_on(&world.run.node)
         .any(|pod| !pod.host_network && !pod.terminating && !is_new(pod));
-    let made_for_pods =
-        bridge.or(cni.and_then(|cni| cni.sometimes.iter().copied().find(|name| *name == "cni0")));
-    let gone = always.filter(|name| world.host.link_named(name).is_none());
-    let gone = gone.or(made_for_pods.filter(|_| pod_waits && present.is_empty()))?;
-    Some(format!("{name}, whose interface {gone} is gone"))
+    let main_link = cni.and_then(|cni| cni.main_link).filter(|name| named(name).is_none());
+    let pod_bridge = bridge.or(usual_bridge).filter(|_| pod_waits && present.is_empty());
+    Some((main_link.or(pod_bridge)?, LinkState::Gone))
 }

@@ -1,25 +1,24 @@
-//! Drops that a policy meant. Policies are not evaluated: many are CRDs. The place of a drop says
-//! whether it is one's.
+//! Drops that a network policy intended. Policies are not evaluated, since many are CRDs. The place
+//! of a drop shows whether a policy made it.
 
 use itertools::Itertools;
 
 use super::{
-    Case, Diagnosis, Ruling,
+    Case, RuleResult,
     case::{Loss, require},
-    filtering::{program_hook, programs_at, rule_evidence, suspects},
-    some_of,
-    switch::{kept_by_switch, possible_backends},
+    filtering::{program_hook, programs_at, suspects},
+    switch::{ended_in_switch, possible_backends},
 };
 use crate::{
-    flows::{Direction, DropKind, Hop},
-    model::{
-        cause::Cause,
-        cluster::Door,
-        datapath::{Purpose, is_policy_program},
-        firewall::Suspect,
-        host::Role,
-        service::Name,
+    datapath::{Purpose, is_policy_program},
+    facts::{
+        Diagnosis,
+        filtering::RuleSearch,
+        policy::{Enforcer, OutsideSourceRanges, PolicyDrop, PolicyTarget},
+        switch::PacketEnd,
     },
+    flows::{Direction, DropKind, Hop},
+    model::{cluster::FrontendKind, firewall::Suspect, host::Role, service::Name},
 };
 
 /// The NetworkPolicies that select the client for egress, or a backend here for ingress.
@@ -41,117 +40,88 @@ fn selecting_policies<'a>(case: &Case<'a>) -> Vec<&'a Name> {
     egress.chain(ingress).map(|policy| &policy.name).unique_by(|name| name.as_str()).collect()
 }
 
-/// What dropped a packet, as far as that bears on policy.
-#[derive(Default)]
-struct Dropper {
-    /// A CNI enforces policy there.
-    enforces_policy: bool,
-    /// It does nothing else.
-    settles_it: bool,
-    evidence: Vec<String>,
-    inspect: Option<String>,
+/// What the place of a drop says about policy. The weakest comes first.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum PolicySign {
+    None,
+    /// A CNI enforces policy there, and drops packets for other reasons too.
+    Possible,
+    /// Nothing but policy is enforced there.
+    Proven,
 }
 
-fn dropper(case: &Case<'_>, loss: Loss<'_>) -> Ruling<Dropper> {
+fn enforcer(case: &Case<'_>, loss: Loss<'_>) -> RuleResult<(Enforcer, PolicySign)> {
     if loss.kind.is_by_program() {
         let programs = programs_at(case, program_hook(loss))?;
-        let known = programs.is_some_and(|names| names.iter().any(|name| is_policy_program(name)));
-        return Ok(Dropper {
-            enforces_policy: known && loss.hop.role() == Some(Role::Pod),
-            evidence: Vec::from_iter(
-                programs.map(|names| format!("programs there: {}", some_of(names))),
-            ),
-            ..Dropper::default()
-        });
+        let is_known =
+            programs.is_some_and(|names| names.iter().any(|name| is_policy_program(name)));
+        let on_pod = loss.hop.role() == Some(Role::Pod);
+        let sign = if is_known && on_pod { PolicySign::Possible } else { PolicySign::None };
+        return Ok((
+            Enforcer::Programs(programs.map(|names| names.iter().cloned().collect())),
+            sign,
+        ));
     }
     let suspects = suspects(case, loss)?;
-    let rules = suspects.as_deref().unwrap_or_default();
-    let is_policy = |suspect: &Suspect<'_>| Purpose::of(suspect) == Purpose::Policy;
-    let may_be_policy = |s: &Suspect<'_>| {
-        !s.is_default && matches!(Purpose::of(s), Purpose::Policy | Purpose::Other)
+    let rules = suspects.as_known().map_or(&[][..], Vec::as_slice);
+    let may_be_policy = |rule: &Suspect<'_>| {
+        !rule.is_default && matches!(Purpose::of(rule), Purpose::Policy | Purpose::Other)
     };
     require(rules.is_empty() || rules.iter().any(may_be_policy))?;
-    Ok(Dropper {
-        enforces_policy: rules.iter().any(is_policy),
-        settles_it: !rules.is_empty() && rules.iter().all(is_policy),
-        evidence: rule_evidence(suspects.as_deref()),
-        inspect: rules.first().map(|suspect| case.on_node(suspect.table.command())),
-    })
+    let sign = match rules.iter().filter(|rule| Purpose::of(rule) == Purpose::Policy).count() {
+        0 => PolicySign::None,
+        count if count < rules.len() => PolicySign::Possible,
+        _ => PolicySign::Proven,
+    };
+    Ok((Enforcer::Netfilter(RuleSearch::of(&suspects)), sign))
 }
 
-pub fn policy_drop(case: &Case<'_>) -> Ruling {
-    if let Some(kept) = kept_by_switch(case) {
+pub fn policy_drop(case: &Case<'_>) -> RuleResult {
+    if let Some(ended) = ended_in_switch(case) {
         // A switch looks inside its own tunnels.
-        return diagnose(case, kept.port, kept.seen, selecting_policies(case), Dropper::default());
+        let enforcer = (Enforcer::Switch, PolicySign::None);
+        return diagnose(case, ended.port, ended.facts(case), selecting_policies(case), enforcer);
     }
     let loss =
         case.loss_of(|kind| matches!(kind, DropKind::Netfilter(_)) || kind.is_by_program())?;
     require(loss.netns == case.node_netns())?;
-    let dropper = dropper(case, loss)?;
-    if let Some(diagnosis) = outside_source_ranges(case, loss) {
-        return Ok(diagnosis.evidence(dropper.evidence));
+    let ((enforcer, sign), drop) = (enforcer(case, loss)?, case.drop_site(loss));
+    if let Some((service, _, FrontendKind::LoadBalancer)) = case.frontend()
+        && !service.source_ranges.is_empty()
+        && !service.source_ranges.iter().any(|range| range.contains(&case.flow.asked.src.ip()))
+    {
+        let (flow, ranges) = (case.facts(), service.source_ranges.iter().copied().collect());
+        return Ok(Diagnosis::of(OutsideSourceRanges { flow, drop, ranges, enforcer }));
     }
     // A pod's policy never sees the tunnel around its packets.
     let policies =
         if loss.hop.seen.packet.tunnel.is_none() { selecting_policies(case) } else { Vec::new() };
-    diagnose(case, loss.hop, case.describe_loss(loss), policies, dropper)
+    diagnose(case, loss.hop, PacketEnd::Dropped(drop), policies, (enforcer, sign))
 }
 
 fn diagnose(
     case: &Case<'_>,
     last: &Hop,
-    seen: String,
+    end: PacketEnd,
     policies: Vec<&Name>,
-    dropper: Dropper,
-) -> Ruling {
-    let Dropper { enforces_policy, settles_it, evidence, inspect } = dropper;
+    (enforcer, sign): (Enforcer, PolicySign),
+) -> RuleResult {
+    let is_proven = sign == PolicySign::Proven;
     // No pod policy applies to the host, so what stops the host too is something else.
     let host_fails_too = case.world.history.host_dropped.contains(&case.flow.asked.dst);
-    require(settles_it || ((enforces_policy || !policies.is_empty()) && !host_fails_too))?;
+    require(is_proven || ((sign > PolicySign::None || !policies.is_empty()) && !host_fails_too))?;
     let is_reply = case.furthest().is_some_and(|path| path.direction == Direction::Reply);
     let address = if is_reply { last.tuple().src } else { last.tuple().dst };
     // What a switch translates the VIP to before it drops a packet is not seen.
-    let seen_as =
-        match last.on_ovs_port && address == case.flow.asked.dst && case.flow.target.is_virtual() {
-            true => case.expected_endpoints(),
-            false => format!("{address}/{}", case.flow.proto()),
-        };
-    let verb = if settles_it { "drops" } else { "probably drops" };
-    let applying = match (&case.world.cluster.state.policies, policies.is_empty()) {
-        (None, _) => "NetworkPolicies were not read".into(),
-        (Some(_), true) => {
-            "no NetworkPolicy selects these pods; a CNI's own policy kinds are not read".into()
-        }
-        (Some(_), false) => format!("policies that may apply: {}", some_of(&policies)),
+    let is_hidden =
+        last.on_switch_port && address == case.flow.asked.dst && case.flow.target.is_virtual();
+    let seen_as = if is_hidden {
+        PolicyTarget::OneOf(case.endpoints())
+    } else {
+        PolicyTarget::Address(address)
     };
-    let mut diagnosis = Diagnosis::new(
-        Cause::PolicyDrop,
-        format!("network policy {verb} flows to {}, which it sees as {seen_as}", case.subject()),
-        seen,
-        format!("a policy that allows {seen_as}, if this flow is meant to work"),
-    )
-    .certain(settles_it)
-    .evidence([applying])
-    .evidence(evidence)
-    .next(match policies.first() {
-        Some(policy) => format!("kubectl describe networkpolicy {}", policy.as_arguments()),
-        None => "kubectl api-resources | grep -i polic".into(),
-    });
-    diagnosis.next.extend(inspect);
-    Ok(diagnosis)
-}
-
-fn outside_source_ranges(case: &Case<'_>, loss: Loss<'_>) -> Option<Diagnosis> {
-    let (service, _, door) = case.front()?;
-    let (client, ranges) = (case.flow.asked.src.ip(), &service.source_ranges);
-    let excluded = !ranges.is_empty() && !ranges.iter().any(|range| range.contains(&client));
-    (door == Door::LoadBalancer && excluded).then(|| {
-        Diagnosis::new(
-            Cause::PolicyDrop,
-            format!("{} does not admit {client} at {}", service.name, case.flow.asked.dst),
-            case.describe_loss(loss),
-            format!("a client within loadBalancerSourceRanges: {}", some_of(ranges)),
-        )
-        .next(format!("kubectl describe service {}", service.name.as_arguments()))
-    })
+    let were_read = case.world.cluster.state.policies.is_some();
+    let policies = were_read.then(|| policies.into_iter().cloned().collect());
+    let facts = PolicyDrop { flow: case.facts(), end, seen_as, is_proven, policies, enforcer };
+    Ok(Diagnosis::of(facts).certain(is_proven))
 }

@@ -1,64 +1,65 @@
-//! Packets that end inside Open vSwitch.
+//! Packets that end inside a software switch.
 //!
-//! Its drops raise an event only from Linux 6.6, and not even there for a flow's first packet, which
-//! ovs-vswitchd decides on. But whatever it passes must come out by an interface.
+//! The kernel does not report all of a switch's drops. But whatever a switch passes on must come out
+//! by an interface.
 
 use std::net::SocketAddr;
 
 use super::{
-    Case, Diagnosis, Ruling,
-    case::{OrPass, require},
+    Case, RuleResult,
+    case::{Loss, OrSkip, require},
 };
 use crate::{
+    datapath::Switch,
+    facts::{
+        Diagnosis,
+        switch::{PacketEnd, SwitchDrop},
+    },
     flows::{DropKind, Failure, Hop},
-    model::{cause::Cause, net::Protocol},
 };
 
-/// Where a packet was last seen before the switch kept it.
-pub struct Kept<'a> {
+/// A packet that went into a switch, and did not come out.
+pub struct EndedInSwitch<'a> {
+    switch: &'static Switch,
+    /// Where it was last seen.
     pub port: &'a Hop,
-    pub seen: String,
-    /// The kernel reported the drop.
-    pub certain: bool,
+    /// Set if the kernel reported the drop.
+    loss: Option<Loss<'a>>,
 }
 
-pub fn kept_by_switch<'a>(case: &Case<'a>) -> Option<Kept<'a>> {
-    let (path, world) = (case.furthest()?, case.world);
+impl EndedInSwitch<'_> {
+    pub fn facts(&self, case: &Case<'_>) -> PacketEnd {
+        let (switch, port, tuple) = (self.switch, self.port.interface().into(), self.port.tuple());
+        match self.loss {
+            Some(loss) => PacketEnd::Dropped(case.drop_site(loss)),
+            None => PacketEnd::InSwitch { switch, port, tuple },
+        }
+    }
+}
+
+pub fn ended_in_switch<'a>(case: &Case<'a>) -> Option<EndedInSwitch<'a>> {
+    let (path, host) = (case.furthest()?, &case.world.host);
     let port = path.hops().next_back()?;
     if let Some(loss) = case.loss() {
-        return (loss.kind == DropKind::Ovs).then(|| Kept {
-            port,
-            seen: case.describe_loss(loss),
-            certain: true,
-        });
+        let switch = Switch::of_drop(loss.drop).filter(|_| loss.kind == DropKind::Switch)?;
+        return Some(EndedInSwitch { switch, port, loss: Some(loss) });
     }
-    // The switch's own interfaces face the other way: what they send goes in.
-    let went_in =
-        if port.is_egress() { port.link.as_ref()?.is_ovs_internal() } else { port.on_ovs_port };
-    let mut ways_out = world
-        .host
-        .links
-        .values()
-        .filter(|link| link.up && (link.is_ovs_internal() || world.host.is_ovs_port(link)));
-    let is_silent =
-        matches!(case.failure, Failure::Silent | Failure::Lookup) && path.closed_door().is_none();
-    (went_in && is_silent && ways_out.all(|link| world.was_hooked(link.index, port.time()))).then(
-        || {
-            let (tuple, name) = (port.tuple(), port.interface());
-            Kept {
-                port,
-                seen: format!(
-                    "the packet {tuple} went into Open vSwitch by {name}, and came out of no port"
-                ),
-                certain: false,
-            }
-        },
-    )
+    // On the switch's own interfaces the directions are reversed: what they send enters the switch.
+    let link = port.link.as_ref()?;
+    let switch = if port.is_egress() { Switch::owning(link) } else { host.switch_of_port(link) }?;
+    let mut ways_out = (host.links.values()).filter(|link| {
+        link.up && (link.is_switch_internal() || host.switch_of_port(link).is_some())
+    });
+    let is_silent = matches!(case.failure, Failure::Silent | Failure::Lookup)
+        && path.no_socket_drop().is_none();
+    (is_silent && ways_out.all(|link| case.world.was_hooked(link.index, port.time())))
+        .then_some(EndedInSwitch { switch, port, loss: None })
 }
 
-/// Where a flow may have been bound on this node. What a switch makes of a VIP that it keeps is not seen.
+/// The backends on this node that a flow may have been meant for. There are several if a switch
+/// dropped it, since the backend that the switch chose is not seen.
 pub fn possible_backends(case: &Case<'_>) -> Vec<SocketAddr> {
-    let is_hidden = case.flow.backend().is_none() && kept_by_switch(case).is_some();
+    let is_hidden = case.flow.backend().is_none() && ended_in_switch(case).is_some();
     match case.usable_endpoints().filter(|_| is_hidden) {
         Some(usable) => usable
             .iter()
@@ -69,42 +70,20 @@ pub fn possible_backends(case: &Case<'_>) -> Vec<SocketAddr> {
     }
 }
 
-pub fn ovs_drop(case: &Case<'_>) -> Ruling {
-    let Kept { port, seen, certain } = kept_by_switch(case).or_pass()?;
-    // OVN drops the flows of a Service that has no endpoints, unless it is told to reject them.
+pub fn switch_drop(case: &Case<'_>) -> RuleResult {
+    let ended = ended_in_switch(case).or_skip()?;
+    // A switch's load balancer may drop the flows of a Service that has no endpoints.
     require(
         !case.flow.target.is_virtual()
             || case.flow.backend().is_some()
             || case.usable_endpoints().is_some(),
     )?;
-    let (tuple, name) = (port.tuple(), port.interface());
-    let (protocol, field) = match (tuple.proto, tuple.dst.is_ipv4()) {
-        (Protocol::Tcp, true) => ("tcp", "nw"),
-        (Protocol::Udp, true) => ("udp", "nw"),
-        (Protocol::Tcp, false) => ("tcp6", "ipv6"),
-        (Protocol::Udp, false) => ("udp6", "ipv6"),
+    let facts = SwitchDrop {
+        flow: case.facts(),
+        switch: ended.switch,
+        end: ended.facts(case),
+        port: ended.port.interface().into(),
+        packet: ended.port.seen.clone(),
     };
-    let macs = port
-        .seen
-        .frame
-        .map(|frame| format!("dl_src={},dl_dst={},", frame.src, frame.dst))
-        .unwrap_or_default();
-    let (src, dst, ttl) = (tuple.src.ip(), tuple.dst.ip(), port.seen.packet.ttl);
-    let packet = format!(
-        "in_port={name},{macs}{protocol},{field}_src={src},{field}_dst={dst},nw_ttl={ttl},{}_dst={}",
-        tuple.proto,
-        tuple.dst.port()
-    );
-    let summary = format!(
-        "Open vSwitch on {} drops flows to {}; the last port that saw them is {name}",
-        case.node(),
-        case.subject()
-    );
-    Ok(Diagnosis::new(Cause::OvsDrop, summary, seen, "the switch to send it on")
-        .certain(certain)
-        .next(
-            case.on_node(format!(
-                "ovs-appctl ofproto/trace $(ovs-vsctl iface-to-br {name}) {packet}"
-            )),
-        ))
+    Ok(Diagnosis::of(facts).certain(ended.loss.is_some()))
 }

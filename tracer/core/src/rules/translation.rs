@@ -3,95 +3,87 @@
 use std::time::Duration;
 
 use super::{
-    Case, Diagnosis, Ruling,
-    case::{OrPass, require},
+    Case, RuleResult,
+    case::{OrSkip, require},
     filtering, routing,
-    service::list_endpoints,
 };
 use crate::{
+    facts::{
+        Diagnosis,
+        translation::{
+            FrontendNotTranslated, Gateway, ReplyNotTranslated, StaleEndpoint, Untranslated,
+            VipNotTranslated,
+        },
+    },
     flows::{Client, DropKind, Failure, Flow, Hop, Path},
     model::{
-        cause::Cause,
-        cluster::{Door, Pod},
+        cluster::{FrontendKind, Pod},
         net::Family,
         query::Setting,
     },
     world::World,
 };
 
-/// A ClusterIP means nothing beyond the node, so a packet that leaves with one was never translated.
-pub fn vip_not_translated(case: &Case<'_>) -> Ruling {
-    require(case.flow.target.door() == Some(Door::ClusterIp) && case.is_in_handshake())?;
-    let (vip, subject) = (case.flow.asked.dst, case.subject());
-    let (fate, evidence) = untranslated_fate(case)?;
+/// Finds a packet for a ClusterIP that was never translated. A ClusterIP cannot be routed beyond
+/// the node.
+pub fn vip_not_translated(case: &Case<'_>) -> RuleResult {
+    require(
+        case.flow.target.frontend_kind() == Some(FrontendKind::ClusterIp) && case.is_in_handshake(),
+    )?;
+    let fate = untranslated_fate(case)?;
     // Without the Services, the client may have asked for an address or port that none has.
     // With old ones, it may have asked for a Service that has been deleted since.
     let is_current = case.world.cluster_age().is_none();
     let known =
         case.flow.target.service().is_some_and(|service| is_current || service.name.is_vital());
-    let summary = format!("nothing on {} translates {subject}: its packets {fate}", case.node());
-    Ok(Diagnosis::new(
-        Cause::VipNotTranslated,
-        summary,
-        format!("packets {fate}, still addressed to the VIP {vip}"),
-        case.expected_endpoints(),
-    )
-    .certain(known)
-    .evidence(evidence)
-    .next(case.inspect_proxy(vip.ip())?))
+    let (flow, endpoints, proxy) = (case.facts(), case.endpoints(), case.proxy()?);
+    Ok(Diagnosis::of(VipNotTranslated { flow, fate, endpoints, proxy }).certain(known))
 }
 
-/// A NodePort is this node's to translate. So is any external address that is routed to it.
-pub fn frontend_not_translated(case: &Case<'_>) -> Ruling {
-    let (_, _, door) = case.front().filter(|(_, _, door)| door.is_frontend()).or_pass()?;
+/// Finds a packet that was never translated although it came to this node's NodePort, or to an
+/// external address of a Service.
+pub fn frontend_not_translated(case: &Case<'_>) -> RuleResult {
+    let (_, _, kind) = case.frontend().filter(|(_, _, kind)| kind.is_external()).or_skip()?;
     require(
-        case.is_in_handshake() && (case.flow.client == Client::External || door == Door::NodePort),
+        case.is_in_handshake()
+            && (case.flow.client == Client::External || kind == FrontendKind::NodePort),
     )?;
-    let (fate, evidence) = untranslated_fate(case)?;
-    let front = case.flow.asked.dst;
-    let first = case.request.or_pass()?.first();
-    let arrived = if first.is_ingress() { first.interface() } else { "the host's own stack" };
-    let word =
-        if door == Door::NodePort { front.port().to_string() } else { front.ip().to_string() };
-    Ok(Diagnosis::new(
-        Cause::FrontendNotTranslated,
-        format!(
-            "nothing on {} translates {door} {front} of {}, arriving on {arrived}",
-            case.node(),
-            case.subject()
-        ),
-        format!("packets arrived on {arrived} and {fate}, still addressed to {front}"),
-        case.expected_endpoints(),
-    )
-    .evidence(evidence)
-    .next(case.inspect_proxy(word)?))
+    let fate = untranslated_fate(case)?;
+    let first = case.request.or_skip()?.first();
+    Ok(Diagnosis::of(FrontendNotTranslated {
+        flow: case.facts(),
+        kind,
+        arrived_on: first.is_ingress().then(|| first.interface().into()),
+        fate,
+        endpoints: case.endpoints(),
+        proxy: case.proxy()?,
+    }))
 }
 
 /// What became of a request that kept the address it began with.
-fn untranslated_fate(case: &Case<'_>) -> Ruling<(String, Vec<String>)> {
-    let request = case.request.or_pass()?;
+fn untranslated_fate(case: &Case<'_>) -> RuleResult<Untranslated> {
+    let request = case.request.or_skip()?;
     let kept = |hop: &&Hop| hop.tuple().dst == case.flow.asked.dst;
     if let Some(exit) = request.exit().filter(kept) {
         return left_by(case, request, exit);
     }
     if request
-        .closed_door()
+        .no_socket_drop()
         .filter(kept)
         .is_some_and(|hop| hop.dropped_in() == Some(case.node_netns()))
     {
-        return Ok(("reach the node's own stack, where nothing listens".into(), Vec::new()));
+        return Ok(Untranslated::ReachedNodeStack);
     }
     let loss =
-        case.loss().filter(|loss| kept(&loss.hop) && loss.netns == case.node_netns()).or_pass()?;
+        case.loss().filter(|loss| kept(&loss.hop) && loss.netns == case.node_netns()).or_skip()?;
     if matches!(loss.kind, DropKind::Netfilter(_)) {
-        return filtering::turned_away_untranslated(case, loss);
+        return filtering::rejected_untranslated(case, loss);
     }
     require(request.arrival().is_some() && routing::disabled_forwarding(case, loss)?.is_none())?;
-    let why = routing::missing_route(case, loss)?;
-    Ok(("are forwarded and find no route".into(), why))
+    routing::missing_route(case, loss).map(Untranslated::Unrouted)
 }
 
-fn left_by(case: &Case<'_>, request: &Path, exit: &Hop) -> Ruling<(String, Vec<String>)> {
+fn left_by(case: &Case<'_>, request: &Path, exit: &Hop) -> RuleResult<Untranslated> {
     let route = case.route_of(request)?.and_then(|route| route.as_ref().ok());
     // A program or a switch may have sent it another way than the routing table would.
     let routed_by = exit.link.as_ref().map(|link| case.world.host.routing_link(link));
@@ -102,46 +94,31 @@ fn left_by(case: &Case<'_>, request: &Path, exit: &Hop) -> Ruling<(String, Vec<S
             route.is_default() && route.link == routed_by && route.family() == case.flow.family()
         })
     };
-    let toward = match route.or_else(default).map(|route| (route.via, route.is_default())) {
-        Some((Some(via), true)) => format!(" for the default gateway {via}"),
-        Some((Some(via), false)) => format!(" for the next hop {via}"),
-        Some((None, _)) | None => String::new(),
-    };
-    let mut evidence =
-        Vec::from_iter(route.map(|route| format!("route: {}", case.world.host.describe(route))));
-    let src = exit.tuple().src.ip();
-    if src != case.flow.asked.src.ip() {
-        evidence.push(format!("it left source-translated, as {src}"));
-    }
-    Ok((format!("leave by {}{toward}", exit.interface()), evidence))
+    let gateway = route.or_else(default).and_then(|route| {
+        route.via.map(if route.is_default() { Gateway::Default } else { Gateway::NextHop })
+    });
+    Ok(Untranslated::Left {
+        link: exit.interface().into(),
+        gateway,
+        route: route.map(|route| case.named_route(route)),
+        new_source: Some(exit.tuple().src.ip()).filter(|src| *src != case.flow.asked.src.ip()),
+    })
 }
 
-pub fn stale_endpoint(case: &Case<'_>) -> Ruling {
+pub fn stale_endpoint(case: &Case<'_>) -> RuleResult {
     let (service, ..) =
-        case.front().filter(|(service, ..)| service.endpoints.is_some()).or_pass()?;
-    let backend = case
-        .flow
-        .backend()
-        .filter(|backend| service.endpoint_at(backend.ip()).is_none())
-        .or_pass()?;
+        case.frontend().filter(|(service, ..)| service.endpoints.is_some()).or_skip()?;
+    require(
+        case.flow.backend().is_some_and(|backend| service.endpoint_at(backend.ip()).is_none()),
+    )?;
     // An open connection rightly keeps a backend that has since been taken off the list.
     require(case.is_in_handshake() && !redirected_on_purpose(case.flow, case.world))?;
-    let (name, vip) = (&service.name, case.flow.asked.dst);
-    Ok(Diagnosis::new(
-        Cause::StaleEndpoint,
-        format!(
-            "{} sends {name} to {}, which is not one of its endpoints",
-            case.node(),
-            case.named(backend)
-        ),
-        format!("{vip} was translated to {backend}"),
-        case.expected_endpoints(),
-    )
-    .next(case.inspect_proxy(backend.ip())?)
-    .next(list_endpoints(service)))
+    let (flow, endpoints, proxy) = (case.facts(), case.endpoints(), case.proxy()?);
+    Ok(Diagnosis::of(StaleEndpoint { flow, endpoints, proxy }))
 }
 
-/// Node-local DNS caches take the DNS Service's flows without being its endpoints.
+/// Whether a node-local DNS cache answered. Such a cache takes the DNS Service's flows without
+/// being one of its endpoints.
 fn redirected_on_purpose(flow: &Flow, world: &World) -> bool {
     flow.target.service().is_some_and(|service| service.name.is_dns_service())
         && flow.backend().is_some_and(|backend| world.is_local(backend.ip()))
@@ -166,8 +143,8 @@ pub fn has_foreign_backend(flow: &Flow, world: &World) -> bool {
     let foreign = match world.cluster.pod_with(backend.ip()) {
         Some(pod) => !pod.terminating && !selects(pod),
         None => {
-            world.cluster.target(flow.proto(), backend, &world.host, None).door()
-                == Some(Door::Endpoint)
+            world.cluster.target(flow.proto(), backend, &world.host, None).frontend_kind()
+                == Some(FrontendKind::Endpoint)
         }
     };
     let chosen_earlier = flow.predates_run || flow.backend_was_listed;
@@ -180,7 +157,7 @@ impl Case<'_> {
     pub fn was_rule_lag(&self) -> bool {
         const LAG: Duration = Duration::from_secs(10);
         let (history, vip) = (&self.world.history, &self.flow.asked.dst);
-        let spans = history.foreign.get(vip).zip(history.proper.get(vip));
+        let spans = history.to_foreign_pods.get(vip).zip(history.to_own_endpoints.get(vip));
         spans.is_some_and(|(foreign, proper)| {
             // This flow is not among them until it has been judged.
             let last = foreign.last.max(self.flow.started);
@@ -189,28 +166,18 @@ impl Case<'_> {
     }
 }
 
-pub fn reply_not_translated(case: &Case<'_>) -> Ruling {
+pub fn reply_not_translated(case: &Case<'_>) -> RuleResult {
     require(case.failure == Failure::Untranslated)?;
-    let reply = case.reply.or_pass()?;
-    let hop = case.flow.untranslated(reply).or_pass()?;
-    let (source, vip) = (hop.tuple().src, case.flow.asked.dst);
-    let diagnosis = Diagnosis::new(
-        Cause::ReplyNotTranslated,
-        format!("replies from {} reach the client from {source}, not from {vip}", case.subject()),
-        format!("the reply came to the client as {}", hop.tuple()),
-        format!("a reply from {vip}"),
-    );
+    let reply = case.reply.or_skip()?;
+    let hop = case.flow.untranslated(reply).or_skip()?;
     let bridge = |hop: &Hop| hop.link.as_ref().and_then(|link| link.master);
-    if bridge(hop).is_none() || bridge(hop) != bridge(reply.first()) {
-        return Ok(diagnosis.next(case.on_node(format!("conntrack -L -d {}", vip.ip()))));
-    }
-    let table = if case.flow.family() == Family::V4 { "iptables" } else { "ip6tables" };
-    let setting = format!("net.bridge.bridge-nf-call-{table}");
-    let value = match case.ask(Setting { path: setting.replace('.', "/") })? {
-        Some(value) => format!("{setting} = {value}"),
-        None => format!("{setting} is missing: br_netfilter is not loaded"),
+    let stayed_on_bridge = bridge(hop).is_some() && bridge(hop) == bridge(reply.first());
+    let setting = match case.flow.family() {
+        Family::V4 => "net.bridge.bridge-nf-call-iptables",
+        Family::V6 => "net.bridge.bridge-nf-call-ip6tables",
     };
-    Ok(diagnosis
-        .evidence(["the reply crossed the bridge without passing conntrack".into(), value])
-        .next(case.on_node(format!("modprobe br_netfilter && sysctl -w {setting}=1"))))
+    let value =
+        stayed_on_bridge.then(|| case.reply_to(Setting { path: setting.replace('.', "/") }));
+    let bridge_setting = value.transpose()?.map(|value| (setting, value.map(|value| *value)));
+    Ok(Diagnosis::of(ReplyNotTranslated { flow: case.facts(), reply: hop.tuple(), bridge_setting }))
 }

@@ -8,61 +8,61 @@ use std::{net::IpAddr, sync::Arc};
 use ipnet::IpNet;
 
 use super::{
-    Case, Diagnosis, Ruling,
-    case::{OrPass, require},
-    some_of,
+    Case, RuleResult,
+    case::{OrSkip, require},
 };
-use crate::model::{
-    cause::Cause,
-    cluster::Node,
-    host::{Link, MAIN_TABLE, Role, Route},
-    net::Family,
-    packet::Kind,
+use crate::{
+    facts::{
+        Diagnosis,
+        silence::Departure,
+        wrong_route::{PeerRoute, WhyWrong, WrongRoute},
+    },
+    flows::Failure,
+    model::{
+        cluster::Node,
+        host::{Link, MAIN_TABLE, Role, Route},
+        net::Family,
+        packet::Kind,
+    },
 };
 
-pub fn wrong_route(case: &Case<'_>) -> Ruling {
-    require(case.is_in_handshake() && case.failure != crate::flows::Failure::Lookup)?;
+pub fn wrong_route(case: &Case<'_>) -> RuleResult {
+    require(case.is_in_handshake() && case.failure != Failure::Lookup)?;
     // A reset came from the backend, so the packet did find it.
     require(case.reply.is_none_or(|reply| reply.kind() != Kind::Rst))?;
-    let path = case.furthest().or_pass()?;
-    let exit = path.exit().or_pass()?;
+    let path = case.furthest().or_skip()?;
+    let exit = path.exit().or_skip()?;
     let (host, dst) = (&case.world.host, exit.tuple().dst.ip());
-    let route = case.route_of(path)?.and_then(|route| route.as_ref().ok()).or_pass()?;
+    let route = case.route_of(path)?.and_then(|route| route.as_ref().ok()).or_skip()?;
     // A program or a switch that sent it another way did not ask the routing table.
     require(path.hops().any(|hop| hop.is_egress() && hop.index() == route.link))?;
-    let (why, certain) = match host.pod_with(dst) {
-        Some(pod) => {
-            (format!("{dst} is a pod on this node, behind {}", host.link_name(pod.link)), true)
-        }
-        None => diverted(case, route, dst).or_else(|| strays(case, route, dst)).or_pass()?,
+    let why = match host.pod_with(dst) {
+        Some(pod) => WhyWrong::LocalPod(host.link_name(pod.link)),
+        None => diverted(case, route, dst).or_else(|| misses_owner(case, route, dst)).or_skip()?,
     };
+    // An underlay may route pods itself, although the node has a tunnel.
+    let certain = !matches!(why, WhyWrong::PastTunnel(_));
     let src = path.first().tuple().src.ip();
     let rules = host
         .rules
         .iter()
         .filter(|rule| rule.table == Some(route.table) && rule.may_match(src, dst));
-    let rules = rules
-        .filter(|_| route.table != MAIN_TABLE)
-        .map(|rule| format!("policy rule: {}", rule.text));
     let others = peer_routes(case, dst)
-        .map(|(node, route)| format!("{} by `{}`", node.name, host.describe(route)));
-    let (taken, ip) = (host.describe(route), Family::of(dst).ip());
-    let owner = case.node_of(dst).map(|node| format!(" on {node}")).unwrap_or_default();
-    Ok(Diagnosis::new(
-        Cause::WrongRoute,
-        format!("{} routes {dst}{owner} the wrong way, by `{taken}`", case.node()),
-        format!("the packet {} left by {}, and nothing came of it", exit.tuple(), exit.interface()),
-        format!("a route that leads to {dst}{owner}"),
-    )
-    .certain(certain)
-    .evidence([why])
-    .evidence(rules)
-    .evidence([format!("other peers' routes: {}", some_of(others))])
-    .next(case.on_node(format!("{ip} rule; {ip} route show table all match {dst}"))))
+        .map(|(node, route)| PeerRoute { node: node.name.clone(), route: case.named_route(route) });
+    let facts = WrongRoute {
+        flow: case.facts(),
+        departure: Departure::by(exit),
+        owner: case.node_of(dst).map(Into::into),
+        taken: case.named_route(route),
+        why,
+        rules: rules.filter(|_| route.table != MAIN_TABLE).cloned().collect(),
+        other_peers: others.collect(),
+    };
+    Ok(Diagnosis::of(facts).certain(certain))
 }
 
 /// A policy rule took the packet past a more exact route in the main table.
-fn diverted(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<(String, bool)> {
+fn diverted(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<WhyWrong> {
     let host = &case.world.host;
     let main = host.route_in(MAIN_TABLE, dst).filter(|main| main.to.prefix_len() > 0)?;
     let differs = route.table != MAIN_TABLE && (main.link, main.via) != (route.link, route.via);
@@ -70,13 +70,13 @@ fn diverted(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<(String, bool
         .node_of(dst)
         .and_then(|name| case.world.cluster.node(name))
         .is_some_and(|n| leads_to(route, n));
-    let in_cluster = case.node_of(dst).is_some() || case.flow.target.door().is_some();
-    (differs && in_cluster && !to_own_node)
-        .then(|| (format!("the main table has `{}`", host.describe(main)), true))
+    let in_cluster = case.node_of(dst).is_some() || case.flow.target.frontend_kind().is_some();
+    (differs && in_cluster && !to_own_node).then(|| WhyWrong::PastMainTable(case.named_route(main)))
 }
 
-/// The route does not name the pod's node, although this node's way of routing pods would.
-fn strays(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<(String, bool)> {
+/// Finds a route that does not lead to the pod's node, although this node's other routes show that
+/// it should.
+fn misses_owner(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<WhyWrong> {
     let (host, cluster, family) = (&case.world.host, &case.world.cluster, Family::of(dst));
     let owner = case.node_of(dst).filter(|owner| *owner != case.node())?;
     let peer = cluster.node(owner);
@@ -86,10 +86,10 @@ fn strays(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<(String, bool)>
     let more_exact =
         |old: &&Route| old.to.contains(&dst) && old.to.prefix_len() > route.to.prefix_len();
     if let Some(old) = case.world.changes.removed_routes().filter(more_exact).last() {
-        return Some((format!("it had the route `{}`", host.describe(old)), true));
+        return Some(WhyWrong::RouteRemoved(case.named_route(old)));
     }
     if let Some(other) = cluster.nodes().find(|node| node.name != owner && leads_to(route, node)) {
-        return Some((format!("its next hop belongs to {}", other.name), true));
+        return Some(WhyWrong::LeadsToOtherNode(other.name.clone()));
     }
     let link = host.links.get(&route.link?)?;
     let has_own_route =
@@ -102,7 +102,7 @@ fn strays(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<(String, bool)>
         theirs != route && (leads_to(theirs, node) || more_exact)
     };
     if peer_routes(case, dst).any(routed_better) {
-        return Some(("other peers have routes that lead to them".into(), true));
+        return Some(WhyWrong::UnlikeOtherPeers);
     }
     let underlay_routes_pods = case.world.history.reaches_pods.contains(&(link.index, family));
     let is_overlay = |tunnel: &&Arc<Link>| {
@@ -119,7 +119,7 @@ fn strays(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<(String, bool)>
         .values()
         .find(is_overlay)
         .filter(|_| route.is_default() && !underlay_routes_pods)?;
-    Some((format!("it did not use the node's tunnel {}", tunnel.name), false))
+    Some(WhyWrong::PastTunnel(tunnel.name.clone()))
 }
 
 fn leads_to(route: &Route, node: &Node) -> bool {

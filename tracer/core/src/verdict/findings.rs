@@ -5,14 +5,15 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 use itertools::Itertools;
 
 use crate::{
+    facts::{Diagnosis, some_of},
     judge::Judgement,
     model::{
-        cause::{Cause, Scope},
+        cause::{Cause, Scope, Shown},
         net::Time,
-        report::{ClientKind, Finding, FlowReport, Outcome, Retried, TargetResult, Trail},
+        report::{ClientKind, Finding, FindingHistory, FlowReport, Outcome, Retried, TargetResult},
         service::Name,
     },
-    rules::{Diagnosis, node_state, some_of},
+    rules::node_state,
     world::World,
 };
 
@@ -52,10 +53,9 @@ impl Group {
     }
 
     fn add_example(&mut self, report: Option<&Arc<FlowReport>>, diagnosis: &Arc<Diagnosis>) {
-        let gist = |report: Option<&Arc<FlowReport>>| report.map(|r| (r.client, r.dst, r.backend));
-        let is_new = self.examples.iter().all(|(known, same)| {
-            gist(known.as_ref()) != gist(report) || (report.is_none() && same != diagnosis)
-        });
+        let path = |report: Option<&Arc<FlowReport>>| report.map(|r| (r.client, r.dst, r.backend));
+        let is_new = report.is_none()
+            || self.examples.iter().all(|(known, _)| path(known.as_ref()) != path(report));
         if is_new && self.examples.len() < EXAMPLES {
             self.examples.push((report.cloned(), diagnosis.clone()));
             self.examples.sort_by_key(|(report, _)| {
@@ -65,39 +65,39 @@ impl Group {
     }
 
     fn finding(&self, subject: &Subject) -> Option<Finding> {
-        let (example, first) = self.examples.first()?;
-        let diagnoses = || self.examples.iter().map(|(_, diagnosis)| diagnosis);
+        let (example, diagnosis) = self.examples.first()?;
+        let first = diagnosis.explanation();
+        let explanations = || self.examples.iter().map(|(_, diagnosis)| diagnosis.explanation());
         // One example's sentence is enough, but another family's or backend's names other things.
-        let others = diagnoses()
-            .map(|diagnosis| &diagnosis.summary)
-            .filter(|summary| **summary != first.summary);
-        let expected = diagnoses()
+        let others =
+            explanations().map(|other| &other.summary).filter(|summary| **summary != first.summary);
+        let expected = explanations()
             .filter(|d| d.expected != first.expected)
             .map(|d| format!("also expected: {}", d.expected));
         let evidence = first
             .evidence
             .iter()
             .chain(others)
-            .chain(diagnoses().flat_map(|d| &d.evidence))
+            .chain(explanations().flat_map(|d| &d.evidence))
             .cloned()
             .chain(expected);
         Some(Finding {
-            cause: first.cause,
-            scope: first.scope,
+            cause: diagnosis.cause,
+            scope: diagnosis.scope,
             service: match subject {
                 Subject::Service(name) => Some(name.clone()),
                 Subject::Node | Subject::Address(_) => None,
             },
             count: self.count,
-            certain: diagnoses().any(|diagnosis| diagnosis.certain),
+            certain: self.examples.iter().any(|(_, diagnosis)| diagnosis.certain),
             retried: false,
             summary: first.summary.clone(),
             seen: first.seen.clone(),
             expected: first.expected.clone(),
             evidence: evidence.unique().collect(),
-            next: diagnoses().flat_map(|diagnosis| &diagnosis.next).unique().cloned().collect(),
+            next: explanations().flat_map(|each| &each.next).unique().cloned().collect(),
             example: example.clone(),
-            trail: Trail {
+            history: FindingHistory {
                 last: self.last,
                 persists: self.persists,
                 of_node: *subject == Subject::Node,
@@ -169,7 +169,7 @@ impl Findings {
     /// The node's own findings first, and among them the API's and DNS's.
     pub fn list(&self, flows: u64, targets: &[TargetResult], world: &World) -> Vec<Finding> {
         let mut failures = self.failures.clone();
-        for diagnosis in node_state::standing(world) {
+        for diagnosis in node_state::current_faults(world) {
             if !world.ignores().any(|ignore| ignore.cause == diagnosis.cause && ignore.to.is_none())
             {
                 let group =
@@ -199,7 +199,8 @@ impl Findings {
                 .service
                 .as_ref()
                 .map(|name| (!name.is_api_service(), !name.is_dns_service()));
-            (finding.scope, finding.retried, finding.cause.min(Cause::VipNotTranslated), vital)
+            let of_state = Some(finding.cause).filter(|cause| cause.is_node_state());
+            (finding.scope, finding.retried, of_state.is_none(), of_state, vital)
         };
         failed.chain(slow).sorted_by_key(rank).collect()
     }
@@ -251,9 +252,8 @@ impl<'a> Comparison<'a> {
                 some_of(silent)
             )),
         };
-        let translation =
-            matches!(finding.cause, Cause::VipNotTranslated | Cause::FrontendNotTranslated);
-        let others = translation.then(|| match self.working.len() {
+        let lacks_rule = finding.cause.traits().outcome == Shown::Untranslated;
+        let others = lacks_rule.then(|| match self.working.len() {
             0 => "no other Service was seen to work here".into(),
             _ => format!("other Services that work here: {}", some_of(&self.working)),
         });

@@ -71,7 +71,8 @@ impl Tally {
         let targets = self.targets.results(world);
         let mut findings = self.findings.list(self.flows, &targets, world);
         findings.retain(counts);
-        let (status, summary) = self.health.status(&findings, &targets, lost);
+        let has_gaps = lost > 0 || world.has_unrecorded_time(start);
+        let (status, summary) = self.health.status(&findings, &targets, has_gaps);
         let origin = world.cluster.state.origin.as_ref();
         let blind = world.blind.iter().map(|(sentence, _)| sentence).chain(&world.untested);
         let mut not_seen: Vec<String> =

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use crate::{
+    facts::some_of,
     judge::Judgement,
     model::{
-        cause::{Cause, Scope},
+        cause::{Cause, Scope, Sign},
         net::Family,
         report::{ClientKind, Finding, Outcome, Status, TargetResult},
     },
-    rules::some_of,
 };
 
 const FAILURES_TO_BREAK: u64 = 3;
@@ -19,7 +19,7 @@ const SILENT_PEERS_TO_DEGRADE: usize = 2;
 
 /// The flows over which "failures and no success" is counted.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Over {
+enum FlowGroup {
     All,
     /// Reaching an endpoint directly does not make up for Services that fail.
     Services,
@@ -35,7 +35,7 @@ struct Score {
 
 #[derive(Clone, Default)]
 pub struct Health {
-    scores: BTreeMap<(ClientKind, Family, Over), Score>,
+    scores: BTreeMap<(ClientKind, Family, FlowGroup), Score>,
     /// Whether each peer node that was tried has answered.
     peers: BTreeMap<String, bool>,
     unexplained: u64,
@@ -54,14 +54,14 @@ impl Health {
         let node_failure = report.outcome.is_failure() && scope == Some(Scope::Node);
         let service = report.service.as_ref().filter(|_| judgement.is_virtual);
         let groups = [
-            Some(Over::All),
-            judgement.is_virtual.then_some(Over::Services),
-            service.filter(|name| name.is_api_service()).map(|_| Over::Api),
-            service.filter(|name| name.is_dns_service()).map(|_| Over::Dns),
+            Some(FlowGroup::All),
+            judgement.is_virtual.then_some(FlowGroup::Services),
+            service.filter(|name| name.is_api_service()).map(|_| FlowGroup::Api),
+            service.filter(|name| name.is_dns_service()).map(|_| FlowGroup::Dns),
         ];
-        for over in groups.into_iter().flatten() {
+        for group in groups.into_iter().flatten() {
             let score =
-                self.scores.entry((report.client, Family::of(report.dst.ip()), over)).or_default();
+                self.scores.entry((report.client, Family::of(report.dst.ip()), group)).or_default();
             score.succeeded += count * u64::from(delivered);
             score.node_failures += count * u64::from(node_failure);
         }
@@ -69,7 +69,7 @@ impl Health {
             || report.reply.iter().any(|hop| hop.node.is_none())
             || report.handshake_ns.is_some();
         if let Some(peer) = judgement.peer.as_ref().filter(|_| {
-            answered || matches!(report.cause, Some(Cause::NoReply | Cause::LostBetweenNodes))
+            answered || report.cause.is_some_and(|cause| cause.traits().sign == Sign::Silence)
         }) {
             *self.peers.entry(peer.clone()).or_default() |= answered;
         }
@@ -116,10 +116,9 @@ impl Health {
     }
 
     fn successes(&self, wanted: impl Fn(ClientKind, Family) -> bool) -> u64 {
-        let all = self
-            .scores
-            .iter()
-            .filter(|((client, family, over), _)| *over == Over::All && wanted(*client, *family));
+        let all = self.scores.iter().filter(|((client, family, group), _)| {
+            *group == FlowGroup::All && wanted(*client, *family)
+        });
         all.map(|(_, score)| score.succeeded).sum()
     }
 
@@ -138,10 +137,10 @@ impl Health {
         &self,
         findings: &[Finding],
         targets: &[TargetResult],
-        lost: u64,
+        has_gaps: bool,
     ) -> (Status, String) {
         let of_node = findings.iter().filter(|finding| finding.scope == Scope::Node).collect_vec();
-        let stands = of_node.iter().any(|finding| finding.cause.is_node_state());
+        let has_state_fault = of_node.iter().any(|finding| finding.cause.is_node_state());
         let isolated = self.peers.len() >= SILENT_PEERS_TO_DEGRADE
             && !self.peers.values().any(|answered| *answered)
             && findings.iter().any(|finding| finding.scope == Scope::Network);
@@ -151,7 +150,7 @@ impl Health {
                 others if others.is_empty() => String::new(),
                 others => format!("; not this node's fault: {}", causes(&others, targets)),
             };
-        let (status, why) = if stands || self.is_broken() {
+        let (status, why) = if has_state_fault || self.is_broken() {
             (Status::Broken, causes(&of_node, targets))
         } else if !of_node.is_empty() {
             (Status::Degraded, causes(&of_node, targets))
@@ -169,7 +168,7 @@ impl Health {
             )
         } else if self.proxied_probes > 0 {
             (Status::Unknown, "some probes only reached their pod's proxy".into())
-        } else if self.unexplained > 0 || lost > 0 {
+        } else if self.unexplained > 0 || has_gaps {
             (Status::Unknown, "some flows succeeded, but not all could be followed".into())
         } else {
             (Status::Healthy, works(succeeded, targets))
@@ -207,12 +206,7 @@ fn causes(findings: &[&Finding], targets: &[TargetResult]) -> String {
             format!("{cause} on {services} of {tried} Services")
         }
     };
-    findings
-        .iter()
-        .map(|finding| finding.cause)
-        .unique_by(|cause| *cause as u8)
-        .map(describe)
-        .join(", ")
+    findings.iter().map(|finding| finding.cause).unique().map(describe).join(", ")
 }
 
 fn works(succeeded: u64, targets: &[TargetResult]) -> String {

@@ -1,11 +1,11 @@
-//! How each address fared, by kind of client and by backend.
+//! The results for each address, by kind of client and by backend.
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use crate::{
     judge::{Judgement, Times},
     model::{
-        cluster::{Door, Target},
+        cluster::{FrontendKind, Target},
         net::{Family, Protocol, Time},
         report::{BackendResult, ClientKind, FlowReport, Outcome, Spread, TargetResult},
         service::{EndpointState, Name},
@@ -90,7 +90,8 @@ impl Targets {
         }
     }
 
-    /// `other` is the older, where only one can hold.
+    /// Adds `other` to these results. Where only one value can be kept, that of `other` is taken to
+    /// be the older.
     pub fn merge(&mut self, other: &Self) {
         for (key, theirs) in &other.0 {
             let entry = self.0.entry(*key).or_default();
@@ -147,7 +148,7 @@ fn backends((dst, proto, _): &Key, entry: &Entry, world: &World) -> Vec<BackendR
     let target = world.cluster.target(*proto, *dst, &world.host, entry.service.as_ref());
     let mut backends = entry.backends.clone();
     let mut listed: Vec<SocketAddr> = entry.direct.keys().copied().collect();
-    if let Target::Service { service, port: Some(port), by: Door::ClusterIp } = &target
+    if let Target::Service { service, port: Some(port), by: FrontendKind::ClusterIp } = &target
         && entry.probed
         && world.run.filter.to.is_some()
     {

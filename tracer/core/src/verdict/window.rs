@@ -14,21 +14,22 @@ use crate::{
     judge::Judgement,
     model::{
         cause::{Cause, Scope},
-        cluster::Door,
+        cluster::FrontendKind,
         net::{Brief, Protocol, Time},
-        report::{Finding, FindingChange, Standing, Status, TargetResult, Turn},
+        report::{Finding, FindingChange, MonitorStatus, Status, TargetResult, Transition},
         service::Service,
     },
     world::World,
 };
 
-/// The window moves on by this part of its length.
+/// The number of slices in a window. The window moves on by one slice at a time.
 const SLICES: u32 = 20;
 const FLOWS_TO_RAISE: u64 = 3;
-/// Successes from before this much failure do not keep a node from being broken.
+/// The length of unbroken failure that makes a node broken, whatever succeeded earlier in the
+/// window.
 const OUTAGE: Duration = Duration::from_secs(10);
-/// For how many windows a fault that was never seen to be mended keeps the node from being healthy.
-const WINDOWS_OF_DOUBT: u32 = 5;
+/// For how many windows a fault that was never seen to end keeps the node from being healthy.
+const WINDOWS_UNVERIFIED: u32 = 5;
 const MOST_RAISED: usize = 4096;
 const MOST_RETRIED: usize = 8;
 
@@ -36,20 +37,21 @@ type Key = (Scope, Cause, String, bool);
 
 struct Raised {
     finding: Finding,
-    /// Its path has worked since its last failure.
-    mended: bool,
+    /// Whether its path has worked since its last failure.
+    recovered: bool,
 }
 
 impl Raised {
     /// The ClusterIPs that it was about, as far as they still exist.
     fn addresses<'a>(&'a self, world: &'a World) -> impl Iterator<Item = (SocketAddr, Protocol)> {
-        let paths = self.finding.trail.paths.iter().map(|(_, proto, dst)| (*dst, *proto));
+        let paths = self.finding.history.paths.iter().map(|(_, proto, dst)| (*dst, *proto));
         paths.filter(|(dst, proto)| {
             let target = world.cluster.target(*proto, *dst, &world.host, None);
             // In old state, it may be a Service that has been deleted since.
             let exists =
                 |service: &Arc<Service>| world.cluster_age().is_none() || service.name.is_vital();
-            target.door() == Some(Door::ClusterIp) && target.service().is_some_and(exists)
+            target.frontend_kind() == Some(FrontendKind::ClusterIp)
+                && target.service().is_some_and(exists)
         })
     }
 }
@@ -63,13 +65,13 @@ pub struct Window {
     lost_earlier: u64,
     raised: BTreeMap<Key, Raised>,
     /// Faults of the node whose flows stopped without a success.
-    doubts: BTreeMap<Key, Raised>,
+    unverified: BTreeMap<Key, Raised>,
 }
 
 impl Window {
     pub fn new(length: Duration) -> Self {
-        let (retired, losses, raised, doubts) = Default::default();
-        Self { length, retired, losses, lost_earlier: 0, raised, doubts }
+        let (retired, losses, raised, unverified) = Default::default();
+        Self { length, retired, losses, lost_earlier: 0, raised, unverified }
     }
 
     fn slice(&self, time: Time) -> u64 {
@@ -86,24 +88,24 @@ impl Window {
         live: impl Iterator<Item = &'a Judgement>,
         world: &World,
         lost: u64,
-    ) -> (Standing, Vec<FindingChange>) {
+    ) -> (MonitorStatus, Vec<FindingChange>) {
         let start = world.now.before(self.length);
         let tally = self.add_up(live, start, world.now);
         let mut verdict =
             tally.verdict_of(world, self.lost_since(start, world.now, lost), start, |finding| {
                 let is_raised = self.raised.contains_key(&key(finding));
-                let stands = finding.cause.is_node_state();
+                let needs_no_flow = finding.cause.is_node_state();
                 let breaks = finding.scope == Scope::Node && tally.health.is_broken();
                 is_raised
-                    || stands
+                    || needs_no_flow
                     || breaks
                     || finding.count >= FLOWS_TO_RAISE
-                    || finding.trail.persists
+                    || finding.history.persists
             });
         let changes = self.follow(&verdict.findings, &verdict.targets, world);
         verdict.window_ns = Some(self.length.as_nanos() as u64);
-        for Raised { finding, .. } in self.doubts.values() {
-            let ago = Brief(world.now - finding.trail.last);
+        for Raised { finding, .. } in self.unverified.values() {
+            let ago = Brief(world.now - finding.history.last);
             let (subject, cause) = (finding.subject(), finding.cause);
             let doubt =
                 format!("{subject} failed with {cause} {ago} ago, and has not been tried since");
@@ -112,12 +114,12 @@ impl Window {
             }
             verdict.not_seen.push(doubt);
         }
-        let open = self.raised.values().chain(self.doubts.values());
-        let open = open.filter(|raised| raised.finding.scope == Scope::Node && !raised.mended);
+        let open = self.raised.values().chain(self.unverified.values());
+        let open = open.filter(|raised| raised.finding.scope == Scope::Node && !raised.recovered);
         let addresses = open.flat_map(|raised| raised.addresses(world));
         let by_tcp = addresses.filter(|(_, proto)| *proto == Protocol::Tcp).map(|(dst, _)| dst);
         let retry = by_tcp.unique().take(MOST_RETRIED).collect();
-        (Standing { verdict, retry, lost }, changes)
+        (MonitorStatus { verdict, retry, lost }, changes)
     }
 
     fn add_up<'a>(
@@ -166,39 +168,45 @@ impl Window {
         let mut gone = std::mem::take(&mut self.raised);
         for finding in findings.iter().take(MOST_RAISED) {
             let (key, finding) = (key(finding), finding.clone());
-            self.doubts.remove(&key);
+            self.unverified.remove(&key);
             let old = gone.remove(&key);
             if old.is_none() {
-                changes.push(FindingChange { change: Turn::Raised, finding: finding.clone() });
+                changes
+                    .push(FindingChange { change: Transition::Raised, finding: finding.clone() });
             }
-            let mended =
-                old.is_some_and(|old| old.mended && old.finding.trail.last >= finding.trail.last);
-            self.raised.insert(key, Raised { finding, mended });
+            let recovered = old.is_some_and(|old| {
+                old.recovered && old.finding.history.last >= finding.history.last
+            });
+            self.raised.insert(key, Raised { finding, recovered });
         }
         let worked: BTreeMap<_, Time> = (targets.iter())
             .map(|target| ((target.client, target.proto, target.dst), target.last_success))
             .collect();
         for raised in
-            self.raised.values_mut().chain(gone.values_mut()).chain(self.doubts.values_mut())
+            self.raised.values_mut().chain(gone.values_mut()).chain(self.unverified.values_mut())
         {
-            let trail = &raised.finding.trail;
-            raised.mended |= trail.paths.iter().any(|path| worked.get(path) > Some(&trail.last));
+            let history = &raised.finding.history;
+            raised.recovered |=
+                history.paths.iter().any(|path| worked.get(path) > Some(&history.last));
         }
         for (key, raised) in gone {
-            // One that goes before its time was withdrawn by a late reply, or by better evidence.
-            let trail = &raised.finding.trail;
-            let silent =
-                !raised.mended && !trail.paths.is_empty() && world.now - trail.last >= self.length;
-            let change = if silent { Turn::Expired } else { Turn::Cleared };
+            // A finding that goes before a window has passed was withdrawn, by a late reply or by
+            // better evidence.
+            let history = &raised.finding.history;
+            let silent = !raised.recovered
+                && !history.paths.is_empty()
+                && world.now - history.last >= self.length;
+            let change = if silent { Transition::Expired } else { Transition::Cleared };
             changes.push(FindingChange { change, finding: raised.finding.clone() });
-            if silent && raised.finding.scope == Scope::Node && self.doubts.len() < MOST_RETRIED {
-                self.doubts.insert(key, raised);
+            if silent && raised.finding.scope == Scope::Node && self.unverified.len() < MOST_RETRIED
+            {
+                self.unverified.insert(key, raised);
             }
         }
-        self.doubts.retain(|_, doubt| {
+        self.unverified.retain(|_, doubt| {
             let is_recent =
-                world.now - doubt.finding.trail.last < self.length * (1 + WINDOWS_OF_DOUBT);
-            is_recent && !doubt.mended && doubt.addresses(world).next().is_some()
+                world.now - doubt.finding.history.last < self.length * (1 + WINDOWS_UNVERIFIED);
+            is_recent && !doubt.recovered && doubt.addresses(world).next().is_some()
         });
         changes
     }

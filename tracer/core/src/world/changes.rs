@@ -2,10 +2,13 @@
 
 use std::{collections::VecDeque, net::IpAddr, time::Duration};
 
-use super::Stamp;
-use crate::model::{
-    host::{Host, HostChange, HostItem, Link, Role, Route},
-    net::{Family, IfIndex, Time},
+use super::ChangeTime;
+use crate::{
+    facts::NamedRoute,
+    model::{
+        host::{Host, HostChange, HostItem, Link, Role, Route},
+        net::{Family, IfIndex, Time},
+    },
 };
 
 const KEPT: usize = 1024;
@@ -25,7 +28,7 @@ pub struct Change {
 pub struct Changes(VecDeque<Change>);
 
 impl Changes {
-    pub fn record(&mut self, change: &HostChange, stamp: Stamp, before: &Host, after: &Host) {
+    pub fn record(&mut self, change: &HostChange, stamp: ChangeTime, before: &Host, after: &Host) {
         let removed = change.removed.iter().map(|item| (item, true));
         for (item, removed) in removed.chain(change.added.iter().map(|item| (item, false))) {
             let (verb, host) = if removed { ("removed", before) } else { ("added", after) };
@@ -43,7 +46,7 @@ impl Changes {
                     host.link_name(address.link)
                 )),
                 HostItem::Route(route) => {
-                    Some(format!("route `{}` was {verb}", host.describe(route)))
+                    Some(format!("route `{}` was {verb}", NamedRoute::new(route, host)))
                 }
                 HostItem::Rule(rule) => Some(format!("rule `{}` was {verb}", rule.text)),
                 HostItem::Pod(_) => None,

@@ -29,14 +29,15 @@ pub struct Span {
     pub last: Time,
 }
 
-/// Forgetting only makes a rule vaguer.
+/// Recent results of other flows. Entries expire, which makes a diagnosis less exact but never
+/// wrong.
 #[derive(Default)]
 pub struct History {
     /// The newest flow that each address served.
     pub served: Recent<(Protocol, SocketAddr), Arc<FlowReport>>,
     /// Flows that an address gave to its own endpoints, and to other pods.
-    pub proper: Recent<SocketAddr, Span>,
-    pub foreign: Recent<SocketAddr, Span>,
+    pub to_own_endpoints: Recent<SocketAddr, Span>,
+    pub to_foreign_pods: Recent<SocketAddr, Span>,
     /// Flows that a destination answered, and that it did not.
     pub reached: Recent<IpAddr, Span>,
     pub silent: Recent<IpAddr, Span>,
@@ -54,7 +55,7 @@ pub struct History {
 impl History {
     pub fn age(&mut self) {
         self.served.age();
-        [&mut self.proper, &mut self.foreign].into_iter().for_each(Recent::age);
+        [&mut self.to_own_endpoints, &mut self.to_foreign_pods].into_iter().for_each(Recent::age);
         [&mut self.reached, &mut self.silent].into_iter().for_each(Recent::age);
         self.host_dropped.age();
         self.queue_drops.age();

@@ -21,7 +21,7 @@ const CHANGES_KEPT: usize = 16;
 #[derive(Default)]
 pub struct Lag {
     /// When a Service came, went, or came to need other rules than for its choice of endpoint.
-    reshaped: Recent<Name, Vec<Time>>,
+    rules_changed: Recent<Name, Vec<Time>>,
     /// When an address, or with None any address, stopped being one of a Service's endpoints.
     delisted: Recent<(Name, Option<IpAddr>), Time>,
     /// When the API last came back.
@@ -51,10 +51,10 @@ impl Lag {
             bare(old) == bare(new) && (unknown || served(old, node) == served(new, node))
         });
         if !same_shape {
-            let mut times = self.reshaped.remove(name).unwrap_or_default();
+            let mut times = self.rules_changed.remove(name).unwrap_or_default();
             times.drain(..times.len().saturating_sub(CHANGES_KEPT - 1));
             times.push(now);
-            self.reshaped.insert(name.clone(), times);
+            self.rules_changed.insert(name.clone(), times);
         }
         let addresses = |service: Option<&Service>| -> BTreeSet<IpAddr> {
             let listed = service.and_then(|service| service.endpoints.as_ref());
@@ -66,10 +66,10 @@ impl Lag {
         }
     }
 
-    pub fn was_reshaped(&self, service: &Name, time: Time) -> bool {
+    pub fn needed_new_rules(&self, service: &Name, time: Time) -> bool {
         let lag = |changed: Time| if Some(changed) == self.resumed { AFTER_OUTAGE } else { LAG };
         let near = |changed: &Time| time - *changed < lag(*changed) && *changed - time < LAG;
-        self.reshaped.get(service).is_some_and(|times| times.iter().any(near))
+        self.rules_changed.get(service).is_some_and(|times| times.iter().any(near))
     }
 
     /// Whether a proxy may still have taken `backend` for an endpoint at `time`.
@@ -85,7 +85,8 @@ impl Lag {
     }
 
     pub fn age(&mut self, now: Time) {
-        self.reshaped.retain(|times| times.last().is_some_and(|time| now - *time < REMEMBERED));
+        self.rules_changed
+            .retain(|times| times.last().is_some_and(|time| now - *time < REMEMBERED));
         self.delisted.retain(|time| now - *time < REMEMBERED);
     }
 }

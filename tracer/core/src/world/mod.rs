@@ -1,6 +1,7 @@
 //! Everything known of the node and the cluster, apart from flows.
 
 mod changes;
+mod gaps;
 mod history;
 mod lag;
 mod uplink;
@@ -8,28 +9,36 @@ mod uplink;
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 pub use changes::Changes;
+pub use gaps::GapKind;
+use gaps::{Gap, Gaps};
 pub use history::History;
 use lag::Lag;
-pub use uplink::{Outage, Uplinks};
+pub use uplink::{Outage, UplinkFault, Uplinks};
 
 use crate::model::{
     cluster::{Cluster, ClusterChange, ClusterState, Pod},
     filter::{Ignore, Moment, View},
     host::{CniConfig, Host, HostChange, Link},
-    net::{Brief, IfIndex, Time},
+    mode::Mode,
+    net::{IfIndex, Time},
     observation::{Counters, Hook, Hooked, Run},
     packet::{Point, Sighting},
 };
 use crate::recent::Recent;
 
-/// The kernel tells of a change at most about this long after it has taken effect.
+/// The longest usual delay between a change and the kernel's notification of it.
 const NOTICE_LAG: Duration = Duration::from_millis(250);
 
-/// A change is stamped when it is read, which on a busy node may be long after it was made.
+/// The kernel's count of lost events is read at least this often.
+const COUNTERS_LAG: Duration = Duration::from_millis(500);
+/// An event that is given before a tick may be this much later than the tick's time.
+const TICK_LAG: Duration = Duration::from_millis(100);
+
+/// The time of a change to the node. On a busy node a change may be read long after it was made.
 #[derive(Clone, Copy, Debug)]
-pub struct Stamp {
+pub struct ChangeTime {
     pub read: Time,
-    /// The node was still known to be unchanged just before this.
+    /// The earliest time at which the change can have been made.
     pub earliest: Time,
 }
 
@@ -37,12 +46,11 @@ pub struct Stamp {
 pub struct World {
     pub run: Run,
     pub view: View,
-    /// The run has no end.
-    pub is_monitored: bool,
+    pub mode: Mode,
     /// When the hooks were all attached, or when this file of a rotated recording began.
     pub ready: Time,
     pub now: Time,
-    pub cluster: Cluster,
+    pub cluster: Arc<Cluster>,
     pub host: Host,
     pub cni: CniConfig,
     pub hooks: Vec<Hook>,
@@ -51,9 +59,8 @@ pub struct World {
     pub uplinks: Uplinks,
     pub history: History,
     pub counters: Counters,
-    /// When events were last lost, at the latest.
-    pub last_loss: Option<Time>,
-    /// With when each was last said.
+    pub gaps: Gaps,
+    /// What this run cannot see, as sentences, each with when it was last said.
     pub blind: Vec<(String, Time)>,
     pub untested: Vec<String>,
     pub lag: Lag,
@@ -63,7 +70,7 @@ pub struct World {
 
 impl World {
     pub fn set_cluster(&mut self, state: ClusterState) {
-        let new = Cluster::new(state);
+        let new = Arc::new(Cluster::new(state));
         if self.cluster_age().is_some() && new.state.age_s.is_none() {
             self.lag.resumed = Some(self.now);
         }
@@ -84,7 +91,7 @@ impl World {
             let old = self.cluster.service(name).map(|service| &**service);
             self.lag.note(old, new.as_deref(), &self.run.node, self.now);
         }
-        self.cluster.apply(change);
+        Arc::make_mut(&mut self.cluster).apply(change);
         if change.nodes.is_some() {
             self.review_node();
         }
@@ -96,14 +103,15 @@ impl World {
             self.uplinks.review(
                 &self.host,
                 self.cluster.node(&self.run.node),
-                Some(self.stamp(self.now)),
+                Some(self.change_time(self.now)),
             );
         }
     }
 
-    /// A tick comes only once every change before it has been given.
-    pub fn stamp(&self, read: Time) -> Stamp {
-        Stamp { read, earliest: self.now.min(read.before(NOTICE_LAG)) }
+    /// When a change that was read at this time was made. It was after the last tick, since a tick
+    /// comes only once every change before it has been given.
+    pub fn change_time(&self, read: Time) -> ChangeTime {
+        ChangeTime { read, earliest: self.now.min(read.before(NOTICE_LAG)) }
     }
 
     /// None while cluster state is current.
@@ -113,17 +121,26 @@ impl World {
         since.or(*age_s).map(Duration::from_secs)
     }
 
-    /// In a run without end, forgets what says nothing of the node as it has been since `start`.
+    /// Forgets the state that is older than `start`. Only a monitor calls this.
     pub fn age(&mut self, start: Time) {
         self.history.age();
         self.lag.age(self.now);
         self.uplinks.outages.retain(|outage| outage.until.is_none_or(|until| until >= start));
+    }
+
+    /// Forgets the blind spots that arose during the run, and were last said before `start`.
+    pub fn forget_blind_spots(&mut self, start: Time) {
         self.blind.retain(|(_, time)| *time <= self.ready || *time >= start);
+    }
+
+    /// Forgets what earlier flows showed, and the events that were lost among them.
+    pub fn begin_round(&mut self) {
+        (self.history, self.gaps) = Default::default();
     }
 
     pub fn change_host(&mut self, change: &HostChange) {
         let at_start = self.host.links.is_empty();
-        let (before, stamp) = (self.host.clone(), self.stamp(change.time));
+        let (before, stamp) = (self.host.clone(), self.change_time(change.time));
         self.host.apply(change);
         if !at_start {
             self.changes.record(change, stamp, &before, &self.host);
@@ -148,9 +165,28 @@ impl World {
 
     pub fn set_counters(&mut self, counters: Counters) {
         if counters.lost > self.counters.lost {
-            self.last_loss = Some(counters.time);
+            let (from, until) = (self.now.before(COUNTERS_LAG), counters.time);
+            self.gaps.add(Gap { kind: GapKind::Lost, from, until });
         }
         self.counters = counters;
+    }
+
+    /// Notes that events are missing from the last tick until `time`.
+    pub fn note_gap(&mut self, kind: GapKind, time: Time) {
+        self.gaps.add(Gap { kind, from: self.now, until: time + TICK_LAG });
+        self.now = self.now.max(time);
+    }
+
+    /// Whether part of the recording is missing or unreadable, in the view and from `start` on.
+    pub fn has_unrecorded_time(&self, start: Time) -> bool {
+        let is_before_view =
+            |time| self.view.since.is_some_and(|since| self.compare(time, since).is_lt());
+        self.gaps.iter().any(|gap| {
+            gap.kind != GapKind::Lost
+                && gap.until >= start
+                && !is_before_view(gap.until)
+                && !self.is_after_view(gap.from)
+        })
     }
 
     pub fn note_blind(&mut self, sentence: String) {
@@ -173,10 +209,10 @@ impl World {
 
     /// Whether the pod that had this address ended before `time`.
     pub fn had_ended(&self, ip: IpAddr, time: Time) -> bool {
-        /// The drop of a packet that waits for ARP comes this much later.
-        const LAST_WORD: Duration = Duration::from_secs(4);
+        /// The longest time for which a packet waits for ARP before it is dropped.
+        const ARP_TIMEOUT: Duration = Duration::from_secs(4);
         let was_gone = |(gone, back): (Time, Option<Time>)| {
-            gone <= time && back.is_none_or(|back| time < back + LAST_WORD)
+            gone <= time && back.is_none_or(|back| time < back + ARP_TIMEOUT)
         };
         self.departed.get(&ip).copied().is_some_and(was_gone)
     }
@@ -185,9 +221,9 @@ impl World {
         self.host.owns(ip) || self.host.pod_with(ip).is_some()
     }
 
-    /// A moment, in words.
-    pub fn when(&self, time: Time) -> String {
-        format!("{} into the run", Brief(time - self.run.started))
+    /// How far into the run a moment is.
+    pub fn elapsed(&self, time: Time) -> Duration {
+        time - self.run.started
     }
 
     pub fn wall_clock(&self, time: Time) -> Duration {

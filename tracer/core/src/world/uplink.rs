@@ -1,10 +1,10 @@
-//! Follows whether the node has a way out, in each family that it uses.
+//! Tracks whether the node's uplink works, in each IP family that it uses.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 
-use super::Stamp;
+use super::ChangeTime;
 use crate::model::{
     cluster::Node,
     host::{Host, Link, MAIN_TABLE, Role, Route},
@@ -14,15 +14,31 @@ use crate::model::{
 #[derive(Clone, Debug)]
 pub struct Outage {
     pub family: Family,
-    /// What went.
-    pub what: String,
+    pub fault: UplinkFault,
     pub link: Option<String>,
     /// None if it was so when the run began.
-    pub since: Option<Stamp>,
+    pub since: Option<ChangeTime>,
     pub until: Option<Time>,
 }
 
-/// The way out as it last worked.
+/// What is wrong with a node's uplink. Each string is the name of an interface.
+#[derive(Clone, Debug)]
+pub enum UplinkFault {
+    Down(String),
+    NoCarrier(String),
+    /// The uplink is a bridge, and none of its outward ports has a carrier.
+    DeadPort {
+        link: String,
+        port: String,
+    },
+    Removed(String),
+    LostRoute(String, Route),
+    LostAddress(String, IpNet),
+    /// The Node's address is on no interface.
+    NodeAddressMissing(IpAddr),
+}
+
+/// The uplink as it was when it last worked.
 #[derive(Clone)]
 struct Uplink {
     link: Arc<Link>,
@@ -37,14 +53,14 @@ pub struct Uplinks {
 }
 
 impl Uplinks {
-    pub fn review(&mut self, host: &Host, node: Option<&Node>, time: Option<Stamp>) {
+    pub fn review(&mut self, host: &Host, node: Option<&Node>, time: Option<ChangeTime>) {
         for family in Family::ALL {
             let fault = self.fault(host, node, family);
             let open = self.outages.iter_mut().find(|o| o.family == family && o.until.is_none());
             match (fault, open) {
-                (Some(what), None) => {
+                (Some(fault), None) => {
                     let link = self.known.get(&family).map(|uplink| uplink.link.name.clone());
-                    self.outages.push(Outage { family, what, link, since: time, until: None });
+                    self.outages.push(Outage { family, fault, link, since: time, until: None });
                 }
                 (None, Some(outage)) => outage.until = time.map(|time| time.read),
                 (Some(_), Some(_)) | (None, None) => {}
@@ -61,7 +77,7 @@ impl Uplinks {
         })
     }
 
-    fn fault(&mut self, host: &Host, node: Option<&Node>, family: Family) -> Option<String> {
+    fn fault(&mut self, host: &Host, node: Option<&Node>, family: Family) -> Option<UplinkFault> {
         let in_family = |net: &IpNet| Family::of(net.addr()) == family;
         let own: Vec<IpNet> = node
             .iter()
@@ -99,41 +115,41 @@ impl Uplinks {
             self.known.insert(family, uplink.clone());
         }
 
-        let went = last.filter(|_| current.is_none()).map(|last| what_went(host, &last));
+        let lost = last.filter(|_| current.is_none()).map(|last| fault_of_lost_uplink(host, &last));
         let dead =
             || current.iter().chain(&by_address).find_map(|uplink| link_fault(host, &uplink.link));
         let nowhere = || {
             let address = own.first().filter(|_| holder.is_none())?.addr();
-            Some(format!("the Node's address {address} is on no interface"))
+            Some(UplinkFault::NodeAddressMissing(address))
         };
-        went.or_else(dead).or_else(nowhere)
+        lost.or_else(dead).or_else(nowhere)
     }
 }
 
-fn link_fault(host: &Host, link: &Link) -> Option<String> {
+fn link_fault(host: &Host, link: &Link) -> Option<UplinkFault> {
     // A bridge keeps its carrier while any port has one, even a pod's.
     let mut ports = host.links.values().filter(|port| {
         port.role == Role::Outward && port.master.is_some() && host.routing_link(port) == link.index
     });
     let dead_port = ports.clone().next().filter(|_| ports.all(|port| !port.carrier));
+    let name = || link.name.clone();
     if !link.up {
-        Some(format!("uplink {} is down", link.name))
+        Some(UplinkFault::Down(name()))
     } else if !link.carrier {
-        Some(format!("uplink {} has no carrier", link.name))
+        Some(UplinkFault::NoCarrier(name()))
     } else {
-        dead_port.map(|port| format!("port {} of uplink {} has no carrier", port.name, link.name))
+        dead_port.map(|port| UplinkFault::DeadPort { link: name(), port: port.name.clone() })
     }
 }
 
-fn what_went(host: &Host, last: &Uplink) -> String {
-    let name = &last.link.name;
-    let Some(link) = host.links.get(&last.link.index) else {
-        return format!("uplink {name} was removed");
-    };
+/// What has become of an uplink that no longer works.
+fn fault_of_lost_uplink(host: &Host, last: &Uplink) -> UplinkFault {
+    let name = last.link.name.clone();
+    let Some(link) = host.links.get(&last.link.index) else { return UplinkFault::Removed(name) };
     link_fault(host, link).unwrap_or_else(|| match &last.default_route {
         Some(route) if host.owns(last.address.addr()) => {
-            format!("uplink {name} lost its default route `{}`", host.describe(route))
+            UplinkFault::LostRoute(name, route.clone())
         }
-        _ => format!("uplink {name} lost its address {}", last.address),
+        _ => UplinkFault::LostAddress(name, last.address),
     })
 }

@@ -1,44 +1,21 @@
 //! The sliding verdict, and rule lag.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use tracer_core::{
-    Engine,
-    model::{
-        cause::Cause,
-        cluster::{ClusterChange, ClusterState},
-        net::{Protocol, Time, Tuple},
-        observation::{Counters, Observation},
-        packet::{Kind, Point},
-        report::{Outcome, Status, Turn},
-        service::{Endpoint, EndpointState, Name, Service, ServicePort},
-    },
+use tracer_core::model::{
+    cause::Cause,
+    cluster::{ClusterChange, ClusterState},
+    net::{Protocol, Time, Tuple},
+    observation::{Counters, Observation},
+    packet::{Kind, Point},
+    report::{Outcome, Status, Transition},
+    service::{Name, Service},
 };
 
-use super::{BACKEND, Node, VIP};
-
-pub fn api(endpoints: &[&str]) -> Arc<Service> {
-    let endpoint = |address: &&str| Endpoint {
-        address: address.parse().unwrap(),
-        proto: Protocol::Tcp,
-        port_name: "".into(),
-        state: EndpointState::Ready,
-        node: None,
-        pod: None,
-    };
-    Arc::new(Service {
-        name: Name::api_service(),
-        cluster_ips: vec!["10.96.0.1".parse().unwrap()],
-        ports: vec![ServicePort {
-            name: String::new(),
-            proto: Protocol::Tcp,
-            port: 53,
-            node_port: None,
-        }],
-        endpoints: Some(endpoints.iter().map(endpoint).collect()),
-        ..Service::default()
-    })
-}
+use crate::{
+    builder::api,
+    node::{BACKEND, Node, POD, VIP, tuple},
+};
 
 fn over_udp() -> Arc<Service> {
     let mut service = Service::clone(&api(&[]));
@@ -47,9 +24,8 @@ fn over_udp() -> Arc<Service> {
 }
 
 impl Node {
-    fn monitored() -> Self {
-        let mut node =
-            Self::start(Engine::monitoring(Duration::from_secs(60)), "n1", Time(1 << 40));
+    pub fn monitored() -> Self {
+        let mut node = Self::monitor(60, Time(1 << 40));
         let services = Some(vec![api(&[BACKEND])]);
         node.observe(Observation::Cluster(Box::new(ClusterState {
             services,
@@ -58,7 +34,7 @@ impl Node {
         node
     }
 
-    fn change(&mut self, service: Option<Arc<Service>>) {
+    pub fn change(&mut self, service: Option<Arc<Service>>) {
         let services = [(Name::api_service(), service)].into();
         self.observe(Observation::ClusterChange(Box::new(ClusterChange {
             services,
@@ -66,38 +42,32 @@ impl Node {
         })));
     }
 
-    fn succeed(&mut self, port: u16) {
+    pub fn succeed(&mut self, port: u16) {
         self.request(Kind::Syn, port, Some(BACKEND));
         self.reply(Kind::SynAck, port);
     }
 
-    fn fail(&mut self, ports: std::ops::Range<u16>) {
+    pub fn fail(&mut self, ports: std::ops::Range<u16>) {
         ports.for_each(|port| self.request(Kind::Syn, port, Some(VIP)));
     }
 
-    fn status(&self) -> Status {
-        self.standing.as_ref().unwrap().verdict.status
+    pub fn status(&self) -> Status {
+        self.status.as_ref().unwrap().verdict.status
     }
 }
 
 #[test]
 fn more_datagrams_than_can_be_followed_at_once_are_all_counted_if_each_is_soon_over() {
     const FLOWS: u32 = 270_000;
-    let mut node = Node::start(Engine::monitoring(Duration::from_secs(60)), "n1", Time(0));
+    let mut node = Node::monitor(60, Time(0));
     for number in 0..FLOWS {
         let (kind, [_, high, middle, low]) = (Kind::Datagram(None), number.to_be_bytes());
-        let tuple = Tuple {
+        let asked = Tuple {
             src: ([10, 244, high, middle], 1000 + u16::from(low)).into(),
-            ..super::tuple(kind, 0, "10.96.0.1:99")
+            ..tuple(kind, 0, "10.96.0.1:99")
         };
-        node.see(Point::TcIngress, super::POD, kind, number.into(), tuple);
-        node.see(
-            Point::TcEgress,
-            super::POD,
-            kind,
-            u64::from(number) << 32 | 1 << 31,
-            tuple.reversed(),
-        );
+        node.see(Point::TcIngress, POD, kind, number.into(), asked);
+        node.see(Point::TcEgress, POD, kind, u64::from(number) << 32 | 1 << 31, asked.reversed());
         if number % 5000 == 0 {
             node.wait(50);
         }
@@ -112,17 +82,17 @@ fn the_third_flow_raises_a_finding() {
     node.succeed(999);
     node.fail(1000..1002);
     node.wait(10_000);
-    assert_eq!((node.status(), &node.turns[..]), (Status::Healthy, &[][..]));
+    assert_eq!((node.status(), &node.transitions[..]), (Status::Healthy, &[][..]));
     node.fail(1002..1003);
     node.wait(4000);
-    assert_eq!((node.status(), &node.turns[..]), (Status::Broken, &[Turn::Raised][..]));
+    assert_eq!((node.status(), &node.transitions[..]), (Status::Broken, &[Transition::Raised][..]));
 }
 
 #[test]
 fn one_flow_that_keeps_failing_for_five_seconds_raises_one() {
     let mut node = Node::monitored();
     for second in 0..8 {
-        assert_eq!(node.turns.len(), usize::from(second > 5), "after {second} s");
+        assert_eq!(node.transitions.len(), usize::from(second > 5), "after {second} s");
         node.fail(1000..1001);
         node.wait(1000);
     }
@@ -141,8 +111,8 @@ fn a_finding_clears_a_window_after_its_last_failure_if_its_path_has_worked_since
     }
     node.wait(7000);
     assert_eq!(
-        (node.status(), &node.turns[..]),
-        (Status::Healthy, &[Turn::Raised, Turn::Cleared][..])
+        (node.status(), &node.transitions[..]),
+        (Status::Healthy, &[Transition::Raised, Transition::Cleared][..])
     );
     node.wait(60_000);
     assert_eq!(node.status(), Status::Unknown);
@@ -153,26 +123,20 @@ fn a_fault_that_only_went_silent_is_not_made_good_by_other_paths() {
     let mut node = Node::monitored();
     node.fail(1000..1003);
     let reach_the_backend = |node: &mut Node, port: u16| {
-        let direct = super::tuple(Kind::Syn, port, BACKEND);
-        node.see(super::Point::TcIngress, super::POD, Kind::Syn, port.into(), direct);
-        node.see(
-            super::Point::TcEgress,
-            super::POD,
-            Kind::SynAck,
-            u64::from(port) << 20,
-            direct.reversed(),
-        );
+        let direct = tuple(Kind::Syn, port, BACKEND);
+        node.see(Point::TcIngress, POD, Kind::Syn, port.into(), direct);
+        node.see(Point::TcEgress, POD, Kind::SynAck, u64::from(port) << 20, direct.reversed());
         node.wait(35_000);
     };
     (2000..2002).for_each(|port| reach_the_backend(&mut node, port));
     assert_eq!(
-        (node.status(), &node.turns[..]),
-        (Status::Unknown, &[Turn::Raised, Turn::Expired][..])
+        (node.status(), &node.transitions[..]),
+        (Status::Unknown, &[Transition::Raised, Transition::Expired][..])
     );
-    assert_eq!(node.standing.as_ref().unwrap().retry, [VIP.parse().unwrap()]);
+    assert_eq!(node.status.as_ref().unwrap().retry, [VIP.parse().unwrap()]);
     node.change(None);
     reach_the_backend(&mut node, 2002);
-    assert_eq!(node.standing.unwrap().retry, [], "a deleted Service leaves no doubt");
+    assert_eq!(node.status.unwrap().retry, [], "a deleted Service leaves no doubt");
 }
 
 #[test]
@@ -200,11 +164,8 @@ fn lost_events_count_for_one_window() {
     node.wait(2000);
     assert_eq!(node.status(), Status::Unknown);
     node.wait(12_000);
-    let standing = node.standing.unwrap();
-    assert_eq!(
-        (standing.verdict.status, standing.verdict.lost, standing.lost),
-        (Status::Healthy, 0, 5)
-    );
+    let status = node.status.unwrap();
+    assert_eq!((status.verdict.status, status.verdict.lost, status.lost), (Status::Healthy, 0, 5));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Tests that find the rule in what `iptables-save` prints.
 
+use tracer_core::datapath::Purpose;
 use tracer_core::model::{
-    datapath::Purpose,
     firewall::{Action, Backend, Dropped, NetfilterHook, Ruleset},
     net::Protocol,
 };

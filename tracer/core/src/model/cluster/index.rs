@@ -1,4 +1,4 @@
-//! What an address is to the cluster.
+//! Cluster state, indexed so that any address can be looked up.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,14 +15,14 @@ use crate::model::{
     service::{Name, Service, ServicePort},
 };
 
-/// What a destination is to the cluster.
+/// What the cluster knows of a destination address.
 #[derive(Clone, Debug)]
 pub enum Target {
     Service {
         service: Arc<Service>,
         /// None if the Service has no such port.
         port: Option<ServicePort>,
-        by: Door,
+        by: FrontendKind,
     },
     /// In the Service range, and no known Service's.
     Vip {
@@ -36,7 +36,7 @@ pub enum Target {
 
 /// Which of a Service's addresses was used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
-pub enum Door {
+pub enum FrontendKind {
     #[strum(to_string = "ClusterIP")]
     ClusterIp,
     NodePort,
@@ -48,8 +48,9 @@ pub enum Door {
     Endpoint,
 }
 
-impl Door {
-    pub fn is_frontend(self) -> bool {
+impl FrontendKind {
+    /// Whether clients outside the cluster use it.
+    pub fn is_external(self) -> bool {
         matches!(self, Self::NodePort | Self::ExternalIp | Self::LoadBalancer)
     }
 }
@@ -62,17 +63,17 @@ impl Target {
         }
     }
 
-    pub fn door(&self) -> Option<Door> {
+    pub fn frontend_kind(&self) -> Option<FrontendKind> {
         match self {
             Self::Service { by, .. } => Some(*by),
-            Self::Vip { .. } => Some(Door::ClusterIp),
+            Self::Vip { .. } => Some(FrontendKind::ClusterIp),
             Self::LocalResolver | Self::Other => None,
         }
     }
 
-    /// Whether the address stands for backends, and is not one itself.
+    /// Whether the address is virtual: it is translated to a backend, and is not one itself.
     pub fn is_virtual(&self) -> bool {
-        self.door().is_some_and(|door| door != Door::Endpoint)
+        self.frontend_kind().is_some_and(|kind| kind != FrontendKind::Endpoint)
     }
 }
 
@@ -80,16 +81,16 @@ impl Target {
 type PortNumber = u16;
 
 /// An address and port that several Services may have.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Shared {
     at: (Protocol, IpAddr, u16),
     service: Name,
     port: PortNumber,
-    by: Door,
+    by: FrontendKind,
 }
 
 /// Cluster state, indexed by address.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Cluster {
     pub state: ClusterState,
     /// Part of the Service range, where the range itself was not given.
@@ -142,7 +143,7 @@ impl Cluster {
         self.by_cluster_ip.extend(service.cluster_ips.iter().map(|ip| (*ip, service.clone())));
         self.by_node_port
             .extend(node_ports(service).map(|(at, port)| (at, (service.name.clone(), port))));
-        self.by_socket.extend(shared_doors(service));
+        self.by_socket.extend(shared_frontends(service));
     }
 
     fn unindex(&mut self, name: &Name) {
@@ -158,7 +159,7 @@ impl Cluster {
                 self.by_node_port.remove(&at);
             }
         }
-        for shared in shared_doors(&service) {
+        for shared in shared_frontends(&service) {
             self.by_socket.remove(&shared);
         }
     }
@@ -211,10 +212,10 @@ impl Cluster {
     ) -> Target {
         if let Some(service) = self.by_cluster_ip.get(&dst.ip()) {
             let port = service.port(proto, dst.port()).cloned();
-            return Target::Service { service: service.clone(), port, by: Door::ClusterIp };
+            return Target::Service { service: service.clone(), port, by: FrontendKind::ClusterIp };
         }
         let at = (proto, dst.ip(), dst.port());
-        let first = Shared { at, service: Name::default(), port: 0, by: Door::ClusterIp };
+        let first = Shared { at, service: Name::default(), port: 0, by: FrontendKind::ClusterIp };
         let sharing = || self.by_socket.range(&first..).take_while(|shared| shared.at == at);
         let chosen = preferred.and_then(|name| sharing().find(|shared| shared.service == *name));
         let shared = chosen.or_else(|| sharing().next());
@@ -222,7 +223,7 @@ impl Cluster {
         let on_node = || !dst.ip().is_loopback() && host.owns(dst.ip());
         let node_port = || {
             let (name, port) = self.by_node_port.get(&(proto, dst.port())).filter(|_| on_node())?;
-            Some((name, *port, Door::NodePort))
+            Some((name, *port, FrontendKind::NodePort))
         };
         let found =
             shared.map(|shared| (&shared.service, shared.port, shared.by)).or_else(node_port);
@@ -281,14 +282,16 @@ fn node_ports(service: &Service) -> impl Iterator<Item = ((Protocol, u16), PortN
     numbered.filter_map(|(port, number)| Some(((port.proto, port.node_port?), number)))
 }
 
-fn shared_doors(service: &Service) -> impl Iterator<Item = Shared> {
+fn shared_frontends(service: &Service) -> impl Iterator<Item = Shared> {
     service.ports.iter().zip(0..=PortNumber::MAX).flat_map(move |(port, number)| {
-        let external = service.external_ips.iter().map(|ip| (*ip, port.port, Door::ExternalIp));
+        let external =
+            service.external_ips.iter().map(|ip| (*ip, port.port, FrontendKind::ExternalIp));
         let balanced =
-            service.load_balancer_ips.iter().map(|ip| (*ip, port.port, Door::LoadBalancer));
+            service.load_balancer_ips.iter().map(|ip| (*ip, port.port, FrontendKind::LoadBalancer));
         let endpoints =
             Family::ALL.into_iter().flat_map(|family| service.endpoints_of(port, family));
-        let endpoints = endpoints.map(|e| (e.address.ip(), e.address.port(), Door::Endpoint));
+        let endpoints =
+            endpoints.map(|e| (e.address.ip(), e.address.port(), FrontendKind::Endpoint));
         external.chain(balanced).chain(endpoints).map(move |(ip, at, by)| Shared {
             at: (port.proto, ip, at),
             service: service.name.clone(),

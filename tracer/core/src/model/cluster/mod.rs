@@ -4,16 +4,15 @@ mod index;
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
-pub use index::{Cluster, Door, Target};
+pub use index::{Cluster, FrontendKind, Target};
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
 use super::{
     selector::{Labels, Selector},
     service::{Name, Service},
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ClusterState {
     pub services: Option<Vec<Arc<Service>>>,
     pub pods: Option<Vec<Arc<Pod>>>,
@@ -23,17 +22,14 @@ pub struct ClusterState {
     /// Set if this is state saved earlier, which may be out of date.
     pub age_s: Option<u64>,
     /// When such state was last known to be current, in seconds since the Unix epoch.
-    #[serde(default)]
     pub read_at: Option<u64>,
     /// How it was got, unless from a file.
-    #[serde(default)]
     pub origin: Option<Origin>,
     /// Where Services are unknown, the API Service as a pod's environment gives it.
-    #[serde(default)]
     pub api_service: Option<Arc<Service>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Origin {
     /// Such as "the API server at https://10.96.0.1".
     pub from: String,
@@ -42,7 +38,7 @@ pub struct Origin {
 }
 
 /// What has changed in current state. A kind that is `None` has not.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ClusterChange {
     /// Each Service that has changed, or None if it is gone.
     pub services: BTreeMap<Name, Option<Arc<Service>>>,
@@ -72,7 +68,7 @@ impl ClusterState {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
     pub name: Name,
     pub node: Option<String>,
@@ -90,7 +86,7 @@ pub struct Pod {
     pub sandboxed: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub name: String,
     /// Its InternalIPs. An ExternalIP is often on no interface.
@@ -98,7 +94,7 @@ pub struct Node {
     pub pod_cidrs: Vec<IpNet>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     pub name: Name,
     pub pods: Selector,

@@ -3,10 +3,8 @@
 use std::{cell::RefCell, future::ready, io};
 
 use anyhow::Result;
-use tracer_core::model::{
-    datapath::Purpose,
-    firewall::{Action, Backend, Condition, NetfilterHook, Ruleset, Table},
-};
+use tracer_core::datapath::Purpose;
+use tracer_core::model::firewall::{Action, Backend, Condition, NetfilterHook, Ruleset, Table};
 
 use crate::host::firewall::{iptables, tests::blame};
 
@@ -241,7 +239,7 @@ fn a_table_with_a_comment_keeps_its_first_chain_and_a_dormant_one_does_nothing()
 fn a_table_whose_json_stops_at_its_flags_is_read_chain_by_chain() {
     let one_chain = include_str!("../fixtures/owned.first.json").into();
     let listings = Listings { one_chain, ..listings!("owned") };
-    assert!(listings.json.ends_with("\"flags\": "));
+    assert!(listings.json.trim_end().ends_with("\"flags\":"));
     assert_eq!(texts(&listings.ruleset(), "10.0.0.1:2"), ["tcp dport 2 drop"]);
     assert_eq!(blame(&listings.ruleset(), "10.0.0.1:3"), []);
 }

@@ -15,12 +15,12 @@ const PARTS: u64 = 8;
 /// A monitor that keeps restarting leaves many small files.
 const MOST_FILES: usize = 200;
 
-pub struct Folder {
+pub struct FlightFolder {
     path: PathBuf,
     cap: u64,
 }
 
-impl Folder {
+impl FlightFolder {
     pub fn create(path: PathBuf, cap: ByteSize) -> Result<Self> {
         ensure!(cap >= SMALLEST, "--record-size must be at least {SMALLEST}");
         match fs::create_dir_all(&path) {

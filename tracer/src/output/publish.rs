@@ -19,16 +19,17 @@ use tokio::{
 };
 use tracer_core::model::report::Verdict;
 
-use super::{
-    access::{self, Access},
-    watch::list_in_pages,
-};
+use super::condition::{CONDITION, PublishedStatus, VerdictSummary};
 use crate::{
     background::{self, jittered},
-    output::condition::{CONDITION, Digest, Heard},
+    cluster::{
+        access::{self, Access},
+        list_in_pages,
+    },
 };
 
-/// Each write wakes everything that watches Nodes.
+/// The interval between heartbeats. It is long because each write wakes everything that watches
+/// Nodes.
 const HEARTBEAT: Duration = Duration::from_secs(80);
 const BETWEEN_WRITES: Duration = Duration::from_secs(2);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -37,13 +38,13 @@ const MINOR_WRITES: u32 = 2;
 const LAST_WORD: Duration = Duration::from_secs(5);
 
 pub struct Publisher {
-    latest: watch::Sender<Digest>,
+    latest: watch::Sender<VerdictSummary>,
     ended: oneshot::Receiver<()>,
 }
 
 impl Publisher {
     pub fn start(access: Access, node: String) -> Result<Self> {
-        let (latest, digests) = watch::channel(Digest::stopped());
+        let (latest, digests) = watch::channel(VerdictSummary::stopped());
         let (end, ended) = oneshot::channel();
         let writer = Writer { access, node, written: None, minor_writes: 0, failing: false };
         background::spawn(move || async move {
@@ -54,7 +55,7 @@ impl Publisher {
     }
 
     pub fn offer(&self, verdict: &Verdict) {
-        self.latest.send_replace(Digest::of(verdict));
+        self.latest.send_replace(VerdictSummary::of(verdict));
     }
 
     /// A monitor that has stopped sees nothing, and must not leave the node marked healthy.
@@ -65,7 +66,7 @@ impl Publisher {
 }
 
 struct Written {
-    digest: Digest,
+    verdict_summary: VerdictSummary,
     since: Timestamp,
     next_heartbeat: Instant,
 }
@@ -81,59 +82,68 @@ struct Writer {
 
 impl Writer {
     /// Heartbeats follow verdicts, so a monitor that hangs goes stale.
-    async fn run(mut self, mut digests: watch::Receiver<Digest>) {
+    async fn run(mut self, mut digests: watch::Receiver<VerdictSummary>) {
         let mut not_before = Instant::now();
         while digests.changed().await.is_ok() {
-            let digest = digests.borrow_and_update().clone();
-            if Instant::now() >= not_before && self.is_due(&digest) {
-                let pause =
-                    if self.write(digest).await { BETWEEN_WRITES } else { jittered(AFTER_FAILURE) };
+            let verdict_summary = digests.borrow_and_update().clone();
+            if Instant::now() >= not_before && self.is_due(&verdict_summary) {
+                let pause = if self.write(verdict_summary).await {
+                    BETWEEN_WRITES
+                } else {
+                    jittered(AFTER_FAILURE)
+                };
                 not_before = Instant::now() + pause;
             }
         }
-        while !self.write(Digest::stopped()).await {
+        while !self.write(VerdictSummary::stopped()).await {
             sleep(BETWEEN_WRITES).await;
         }
     }
 
-    fn is_due(&mut self, digest: &Digest) -> bool {
+    fn is_due(&mut self, verdict_summary: &VerdictSummary) -> bool {
         let Some(last) = self.written.as_ref().filter(|last| Instant::now() < last.next_heartbeat)
         else {
             self.minor_writes = 0;
             return true;
         };
-        if digest.differs_from(&last.digest) {
+        if verdict_summary.differs_from(&last.verdict_summary) {
             return true;
         }
-        let minor = self.minor_writes < MINOR_WRITES && !digest.works.is_subset(&last.digest.works);
+        let minor = self.minor_writes < MINOR_WRITES
+            && !verdict_summary.works.is_subset(&last.verdict_summary.works);
         self.minor_writes += u32::from(minor);
         minor
     }
 
     /// Whether it worked. A failure is logged once, and not at each new try.
-    async fn write(&mut self, digest: Digest) -> bool {
-        let result = self.try_write(digest).await;
+    async fn write(&mut self, verdict_summary: VerdictSummary) -> bool {
+        let result = self.try_write(verdict_summary).await;
         match (&result, std::mem::replace(&mut self.failing, result.is_err())) {
             (Err(error), false) => {
                 tracing::warn!("cannot publish the verdict: {}", access::reason(error))
             }
-            (Ok(()), true) => tracing::info!(target: crate::NEWS, "the verdict is published again"),
+            (Ok(()), true) => {
+                tracing::info!(target: crate::output::log::ALWAYS_SHOWN, "the verdict is published again")
+            }
             _ => {}
         }
         result.is_ok()
     }
 
-    async fn try_write(&mut self, digest: Digest) -> Result<()> {
+    async fn try_write(&mut self, verdict_summary: VerdictSummary) -> Result<()> {
         // An old connection may have gone dead with the very fault that is to be published.
         let client = self.access.connect().await?.client;
         let now = Timestamp::now();
-        let same = self.written.as_ref().filter(|last| last.digest.status == digest.status);
+        let same = self
+            .written
+            .as_ref()
+            .filter(|last| last.verdict_summary.status == verdict_summary.status);
         let since = same.map_or(now, |last| last.since);
         let condition = NodeCondition {
             type_: CONDITION.into(),
-            status: digest.condition_status().into(),
-            reason: Some(digest.reason().into()),
-            message: Some(digest.message()),
+            status: verdict_summary.condition_status().into(),
+            reason: Some(verdict_summary.reason().into()),
+            message: Some(verdict_summary.message()),
             last_heartbeat_time: Some(Time(now)),
             last_transition_time: Some(Time(since)),
         };
@@ -143,24 +153,29 @@ impl Writer {
         timeout(access::ANSWER, nodes.patch_status(&self.node, &options, &patch))
             .await
             .context("no answer")??;
-        if digest.is_an_event_after(self.written.as_ref().map(|last| &last.digest)) {
+        if verdict_summary
+            .is_an_event_after(self.written.as_ref().map(|last| &last.verdict_summary))
+        {
             let events = Api::<Event>::namespaced(client.clone(), "default");
             let created = timeout(
                 access::ANSWER,
-                events.create(&PostParams::default(), &self.event(&digest, now)),
+                events.create(&PostParams::default(), &self.event(&verdict_summary, now)),
             )
             .await;
             if let Err(error) = created.context("no answer").and_then(|created| Ok(created?)) {
                 tracing::warn!("cannot publish an Event: {}", access::reason(&error));
             }
         }
-        self.written =
-            Some(Written { digest, since, next_heartbeat: Instant::now() + jittered(HEARTBEAT) });
+        self.written = Some(Written {
+            verdict_summary,
+            since,
+            next_heartbeat: Instant::now() + jittered(HEARTBEAT),
+        });
 
         Ok(())
     }
 
-    fn event(&self, digest: &Digest, now: Timestamp) -> Event {
+    fn event(&self, verdict_summary: &VerdictSummary, now: Timestamp) -> Event {
         let node = || Some(self.node.clone());
 
         Event {
@@ -175,9 +190,11 @@ impl Writer {
                 uid: node(),
                 ..ObjectReference::default()
             },
-            type_: Some(if digest.status.is_fault() { "Warning" } else { "Normal" }.into()),
-            reason: Some(format!("ServicePath{}", digest.reason())),
-            message: Some(digest.message()),
+            type_: Some(
+                if verdict_summary.status.is_fault() { "Warning" } else { "Normal" }.into(),
+            ),
+            reason: Some(format!("ServicePath{}", verdict_summary.reason())),
+            message: Some(verdict_summary.message()),
             source: Some(EventSource { component: Some("viptrace".into()), host: node() }),
             count: Some(1),
             first_timestamp: Some(Time(now)),
@@ -188,15 +205,15 @@ impl Writer {
 }
 
 /// What was last published on each Node that has these labels.
-pub async fn read_all(access: &Access, labels: Option<&str>) -> Result<Vec<Heard>> {
+pub async fn read_all(access: &Access, labels: Option<&str>) -> Result<Vec<PublishedStatus>> {
     let reach = |error| anyhow::anyhow!("cannot reach the API server: {}", access::reason(&error));
     let nodes = Api::<Node>::all(access.connect().await.map_err(reach)?.client);
     let wanted = ListParams { label_selector: labels.map(Into::into), ..ListParams::default() };
-    let heard = list_in_pages(&nodes, wanted, |node| Some(read(node))).await;
-    heard.map_err(|error| anyhow::anyhow!("cannot list Nodes: {}", access::reason(&error)))
+    let published = list_in_pages(&nodes, wanted, |node| Some(read(node))).await;
+    published.map_err(|error| anyhow::anyhow!("cannot list Nodes: {}", access::reason(&error)))
 }
 
-fn read(node: Node) -> Heard {
+fn read(node: Node) -> PublishedStatus {
     let conditions = node.status.and_then(|status| status.conditions).unwrap_or_default();
     let find = |wanted: &str| conditions.iter().find(|condition| condition.type_ == wanted);
     let ours = find(CONDITION);
@@ -204,11 +221,12 @@ fn read(node: Node) -> Heard {
         Some(Timestamp::now().duration_since(time.as_ref()?.0).try_into().unwrap_or_default())
     };
     let text = |text: &Option<String>| text.clone().unwrap_or_default();
-    Heard {
+    PublishedStatus {
         node: text(&node.metadata.name),
-        digest: ours.map(|ours| Digest::parse(&text(&ours.reason), &text(&ours.message))),
+        verdict_summary: ours
+            .map(|ours| VerdictSummary::parse(&text(&ours.reason), &text(&ours.message))),
         age: ours.and_then(|ours| age(&ours.last_heartbeat_time)),
         lasted: ours.and_then(|ours| age(&ours.last_transition_time)),
-        out_of_touch: find("Ready").is_some_and(|ready| ready.status == "Unknown"),
+        kubelet_unreachable: find("Ready").is_some_and(|ready| ready.status == "Unknown"),
     }
 }

@@ -8,9 +8,10 @@ use crate::model::{
     packet::{Kind, Sighting},
 };
 
-/// All that a handshake's judgement depends on, as a hash: neither its client's port, nor its times.
+/// A hash of all that a handshake's judgement depends on. That excludes its client's port and its
+/// times.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Shape(u64);
+pub struct Signature(u64);
 
 pub struct Handshake {
     pub began: Time,
@@ -27,7 +28,8 @@ impl Handshake {
         })
     }
 
-    /// In nanoseconds. None unless it is over: where it has a socket, that must have said so.
+    /// The handshake's duration in nanoseconds. None until it has completed, which a local socket
+    /// must confirm.
     pub fn duration(&self) -> Option<u64> {
         let established = match (self.steps.first()?, self.steps.last()?) {
             (_, Observation::Socket(last)) if last.step == SocketStep::Established => {
@@ -41,7 +43,7 @@ impl Handshake {
         Some((answered - sent).as_nanos() as u64)
     }
 
-    pub fn shape(&self) -> Shape {
+    pub fn signature(&self) -> Signature {
         let mut hasher = foldhash::quality::FixedState::default().build_hasher();
         let place = |tuple: Tuple| self.aliases.iter().position(|alias| *alias == tuple);
         let without_client = |tuple: Tuple| Tuple { src: ([0; 4], 0).into(), ..tuple };
@@ -59,6 +61,6 @@ impl Handshake {
                 _ => {}
             }
         }
-        Shape(hasher.finish())
+        Signature(hasher.finish())
     }
 }

@@ -1,34 +1,61 @@
-//! Folding handshakes changes no verdict.
+//! Counting repeated handshakes, in place of following them, changes no verdict.
 
 use std::{sync::Arc, time::Duration};
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use tracer_core::{
-    Engine, Folder,
+    Deduplicator, Engine, Peers,
     model::{
         cluster::{ClusterState, Pod},
-        net::Time,
+        filter::View,
+        mode::Mode,
+        net::{FlowId, Time},
         observation::Observation,
         packet::{Kind, Point},
         report::Verdict,
     },
 };
 
-use super::{BACKEND, Node, VIP, window::api};
+use crate::{
+    builder::api,
+    node::{BACKEND, Node, POD, VIP, tuple},
+};
 
-fn monitor(folds: bool) -> Node {
-    let mut node = Node::start(Engine::monitoring(Duration::from_secs(600)), "n1", Time(0));
-    node.folder = folds.then(Folder::default);
+const MODE: Mode = Mode::Monitor { window: Duration::from_secs(600) };
+
+fn monitor(deduplicates: bool) -> Node {
+    let mut node = Node::new();
+    (node.deduplicator, node.recorded) =
+        (deduplicates.then(Deduplicator::default), Some(Vec::new()));
+    node.observe(Observation::Mode(MODE));
     node
 }
 
-#[test]
-fn most_of_a_burst_is_only_counted() {
+/// A burst of a thousand like handshakes.
+fn busy_monitor() -> Node {
     let mut node = monitor(true);
     for port in 1000..2000 {
         node.request(Kind::Syn, port, Some(BACKEND));
         node.reply(Kind::SynAck, port);
     }
+    node
+}
+
+#[test]
+fn a_replay_of_what_a_monitor_observed_counts_the_repeats_and_has_no_window() {
+    let mut live = busy_monitor();
+    live.wait(700_000);
+    let engine = Engine::replaying(View::default(), Peers::default(), FlowId(1));
+    let mut replay = Node::start(engine, "n1", Time(0));
+    live.recorded.take().unwrap().into_iter().for_each(|observation| replay.observe(observation));
+    assert_eq!(replay.outcomes, live.outcomes);
+    let (replay, live) = (replay.end(), live.end());
+    assert_eq!((replay.flows, replay.window_ns, live.flows), (1000, None, 0));
+}
+
+#[test]
+fn most_of_a_burst_is_only_counted() {
+    let mut node = busy_monitor();
     node.wait(1000);
     assert!(node.outcomes.len() < 50, "{} were followed", node.outcomes.len());
     assert_eq!(node.end().targets[0].delivered, 1000);
@@ -43,15 +70,15 @@ fn what_befalls_the_example_later_is_not_shared() {
     }
     node.wait(300);
     // The client resets it under its backend's address, as it does when a translation is lost.
-    let reset = super::tuple(Kind::Rst, 1000, BACKEND);
-    node.see(Point::TcIngress, super::POD, Kind::Rst, 7, reset);
+    let reset = tuple(Kind::Rst, 1000, BACKEND);
+    node.see(Point::TcIngress, POD, Kind::Rst, 7, reset);
     node.wait(1000);
     let verdict = node.end();
     assert_eq!((verdict.flows, verdict.failed), (100, 1));
 }
 
 #[test]
-fn strays_that_were_only_counted_are_no_lag_of_the_rules() {
+fn flows_to_a_foreign_pod_that_were_only_counted_are_no_lag_of_the_rules() {
     let mut node = monitor(true);
     let foreign = Pod { addresses: vec![[10, 244, 2, 3].into()], ..Pod::default() };
     let real = "10.244.2.4:53";
@@ -60,7 +87,7 @@ fn strays_that_were_only_counted_are_no_lag_of_the_rules() {
         pods: Some(vec![Arc::new(foreign)]),
         ..ClusterState::default()
     })));
-    // Every stray after the first flow to the real endpoint is folded.
+    // Every such flow after the first to the real endpoint is only counted.
     for port in 1000..1100 {
         let backend = if port == 1050 { real } else { BACKEND };
         node.request(Kind::Syn, port, Some(backend));
@@ -75,8 +102,8 @@ proptest! {
 
     #[test]
     fn the_verdict_is_the_same_with_and_without(fates in prop::collection::vec(0..16_u8, 0..300)) {
-        let verdict = |folds| {
-            let mut node = monitor(folds);
+        let verdict = |deduplicates| {
+            let mut node = monitor(deduplicates);
             for (port, fate) in (1000..).zip(&fates) {
                 node.request(Kind::Syn, port, [Some(VIP), None].get(usize::from(*fate)).copied().unwrap_or(Some(BACKEND)));
                 match fate {

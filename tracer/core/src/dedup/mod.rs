@@ -1,9 +1,10 @@
 //! Spares a busy monitor from judging the same handshake again and again.
 //!
 //! Each handshake is held back until it is over. If it went, hop for hop, just as one that was
-//! passed on within the last second, it is only counted, and shares that one's judgement. Nothing
-//! is judged here: a handshake with a drop, an error or no answer is always passed on whole. A
-//! connection that was folded away is brought back when it stalls, meets an error or is oddly reset.
+//! passed on within the last second, it is only counted, in an [`Observation::Repeats`]. Nothing is
+//! judged here: a handshake with a drop, an error or no answer is always passed on. A
+//! connection that was only counted is passed on after all if it stalls, meets an error, or is reset
+//! with unexpected addresses.
 
 mod handshake;
 
@@ -12,97 +13,94 @@ use std::{collections::VecDeque, time::Duration};
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use self::handshake::{Handshake, Shape};
+use self::handshake::{Handshake, Signature};
 use crate::{
     flows::{Direction, DropKind, EXAMPLE_LIFETIME},
     model::{
+        mode::Mode,
         net::{PacketKey, Protocol, SocketId, Time, Tuple},
-        observation::{Call, Observation, SocketEvent, SocketStep},
+        observation::{Call, Observation, Repeats, SocketEvent, SocketStep},
         packet::{Kind, Point, Sighting},
         query::Connection,
     },
     recent::Recent,
 };
 
-/// A handshake that takes longer is passed on.
+/// The longest time for which a handshake is held back.
 const HOLD: Duration = Duration::from_millis(200);
-/// A quiet node folds nothing: this many handshakes pass at once, and this many more each second.
+/// The number of identical handshakes that are passed on before any is only counted, and the number
+/// added each second. So a quiet node judges every handshake.
 const BURST: u32 = 16;
 const EACH_SECOND: u32 = 8;
-/// An open connection is remembered for one to two of these.
+/// The period of aging. An open connection is remembered for one or two periods.
 const GENERATION: Duration = Duration::from_secs(300);
 const MOST_WAITING: u32 = 1 << 16;
-/// Before NAT, and after each of its two steps.
+/// The usual number of a connection's tuples: one before NAT, one after DNAT and one after SNAT.
 const USUAL_ALIASES: usize = 3;
-
-#[expect(clippy::large_enum_variant, reason = "nearly all are observations")]
-pub enum Passed {
-    Observation(Observation),
-    Repeats(Repeats),
-}
-
-/// Handshakes that went just as another did.
-pub struct Repeats {
-    /// That one's SYN.
-    pub like: PacketKey,
-    pub at: Time,
-    pub durations_ns: Vec<u64>,
-}
 
 /// What becomes of one observation. A key is that of its connection's SYN.
 #[derive(Clone, Copy)]
-enum Fate {
+enum Action {
     Pass,
-    /// All that matters of it has been noted.
+    /// The observation is discarded, since all that matters of it has been noted.
     Absorb,
     Hold(PacketKey),
     Complete(PacketKey),
-    Unfold(PacketKey),
+    Restore(PacketKey),
 }
 
-/// A connection of which the engine knows nothing.
-struct Folded {
+/// A connection that was only counted, so that the engine knows nothing of it.
+struct Counted {
     aliases: Vec<Tuple>,
     fin: Option<Box<(Direction, Sighting)>>,
 }
 
+/// Takes every observation, and gives those that the engine is to have. Except in a monitor, that is
+/// all of them.
 #[derive(Default)]
-pub struct Folder {
+pub struct Deduplicator {
+    mode: Mode,
     probes: Recent<SocketId, ()>,
     /// Calls whose socket has no tuple yet.
     calls: HashMap<SocketId, Call>,
     held: HashMap<PacketKey, Handshake>,
     /// The SYNs that have been passed on.
-    whole: Recent<PacketKey, ()>,
+    passed_syns: Recent<PacketKey, ()>,
     /// Resets that first came with a tuple of no known connection.
-    stray_resets: Recent<PacketKey, (), { 1 << 8 }>,
-    folded: Recent<PacketKey, Folded, { 1 << 16 }>,
-    /// The aliases of the held and the folded.
+    unmatched_resets: Recent<PacketKey, (), { 1 << 8 }>,
+    counted: Recent<PacketKey, Counted, { 1 << 16 }>,
+    /// The aliases of the held and the counted.
     by_tuple: Recent<Tuple, PacketKey, { 1 << 17 }>,
-    /// Empty, and kept for its room.
+    /// An empty buffer, kept so that its allocation can be reused.
     spare: Vec<Observation>,
-    examples: HashMap<Shape, usize>,
+    examples: HashMap<Signature, usize>,
     repeats: Vec<Repeats>,
-    /// Of [`BURST`].
-    spent: u32,
-    since_let_go: u32,
+    /// How much of [`BURST`] is used up.
+    burst_used: u32,
+    since_release: u32,
     renewed: Time,
     aged: Time,
-    passed: VecDeque<Passed>,
+    passed: VecDeque<Observation>,
 }
 
-impl Folder {
-    pub fn poll(&mut self) -> Option<Passed> {
+impl Deduplicator {
+    pub fn poll(&mut self) -> Option<Observation> {
         self.passed.pop_front()
     }
 
     pub fn push(&mut self, observation: Observation) {
-        // While the ring is behind, no tick comes.
-        self.since_let_go += 1;
-        if self.since_let_go > MOST_WAITING {
-            self.let_go(Time(u64::MAX));
+        if let Observation::Mode(mode) = observation {
+            self.mode = mode;
         }
-        let fate = match &observation {
+        if !self.mode.is_monitor() {
+            return self.passed.push_back(observation);
+        }
+        // While the ring is behind, no tick comes.
+        self.since_release += 1;
+        if self.since_release > MOST_WAITING {
+            self.release(Time(u64::MAX));
+        }
+        let action = match &observation {
             Observation::Call(call) => self.call(call),
             Observation::Socket(event) => self.socket(event),
             Observation::Packet(sighting) if sighting.packet.tuple.proto == Protocol::Tcp => {
@@ -110,19 +108,19 @@ impl Folder {
             }
             other => {
                 self.prepare_for(other);
-                Fate::Pass
+                Action::Pass
             }
         };
-        match fate {
-            Fate::Pass => self.passed.push_back(Passed::Observation(observation)),
-            Fate::Absorb => {}
-            Fate::Hold(key) | Fate::Complete(key) => {
+        match action {
+            Action::Pass => self.passed.push_back(observation),
+            Action::Absorb => {}
+            Action::Hold(key) | Action::Complete(key) => {
                 self.held.get_mut(&key).expect("it was just found").steps.push(observation);
-                if matches!(fate, Fate::Complete(_)) {
+                if matches!(action, Action::Complete(_)) {
                     self.finish(key, true);
                 }
             }
-            Fate::Unfold(key) => self.unfold(key, observation),
+            Action::Restore(key) => self.restore(key, observation),
         }
     }
 
@@ -130,83 +128,84 @@ impl Folder {
         match observation {
             Observation::Probe(probe) => self.probes.insert(probe.socket, ()),
             Observation::Tick(time) => self.tick(*time),
-            // A handshake is judged by the node and the cluster that it met.
+            // Held handshakes are passed on first, so that they are judged by the state that they
+            // met.
             Observation::Host(_)
             | Observation::Cluster(_)
             | Observation::ClusterChange(_)
-            | Observation::End(_) => self.let_go(Time(u64::MAX)),
+            | Observation::End(_) => self.release(Time(u64::MAX)),
             _ => {}
         }
     }
 
     fn tick(&mut self, now: Time) {
-        self.let_go(now.before(HOLD));
+        self.release(now.before(HOLD));
         if now - self.renewed >= EXAMPLE_LIFETIME {
-            (self.renewed, self.spent) = (now, self.spent.saturating_sub(EACH_SECOND));
+            (self.renewed, self.burst_used) = (now, self.burst_used.saturating_sub(EACH_SECOND));
             self.examples.clear();
             self.repeats.clear();
         }
         if now - self.aged >= GENERATION {
             self.aged = now;
             self.probes.age();
-            self.whole.age();
-            self.folded.age();
+            self.passed_syns.age();
+            self.counted.age();
             self.by_tuple.age();
         }
     }
 
     /// Ends the wait of all that began by `time`, and passes on the counts so far.
-    fn let_go(&mut self, time: Time) {
-        self.since_let_go = 0;
+    fn release(&mut self, time: Time) {
+        self.since_release = 0;
         let calls = self.calls.extract_if(|_, call| call.time <= time).map(|(_, call)| call);
         let calls = calls.sorted_by_key(|call| (call.time, call.socket)).map(Observation::Call);
-        self.passed.extend(calls.map(Passed::Observation));
+        self.passed.extend(calls);
         let due = self.held.iter().filter(|(_, held)| held.began <= time);
         for (_, key) in due.map(|(key, held)| (held.began, *key)).sorted() {
             self.finish(key, true);
         }
         for counted in self.repeats.iter_mut().filter(|counted| !counted.durations_ns.is_empty()) {
             let durations_ns = std::mem::take(&mut counted.durations_ns);
-            self.passed.push_back(Passed::Repeats(Repeats { durations_ns, ..*counted }));
+            self.passed.push_back(Observation::Repeats(Repeats { durations_ns, ..*counted }));
         }
     }
 
-    fn call(&mut self, call: &Call) -> Fate {
-        let is_foldable = call.proto == Protocol::Tcp && !self.probes.contains(&call.socket);
+    fn call(&mut self, call: &Call) -> Action {
+        let may_repeat = call.proto == Protocol::Tcp && !self.probes.contains(&call.socket);
         // A socket calls again only if its last call failed.
         let failed = self.calls.remove(&call.socket);
-        self.passed.extend(failed.map(|call| Passed::Observation(Observation::Call(call))));
-        if !is_foldable {
-            return Fate::Pass;
+        self.passed.extend(failed.map(Observation::Call));
+        if !may_repeat {
+            return Action::Pass;
         }
         self.calls.insert(call.socket, call.clone());
-        Fate::Absorb
+        Action::Absorb
     }
 
-    fn socket(&mut self, event: &SocketEvent) -> Fate {
+    fn socket(&mut self, event: &SocketEvent) -> Action {
         let SocketEvent { key, tuple, .. } = *event;
         match event.step {
             SocketStep::Opened => {
                 self.finish(key, false);
                 let Some(call) = event.socket.and_then(|socket| self.calls.remove(&socket)) else {
-                    return self.pass_whole(key, tuple);
+                    return self.pass_syn(key, tuple);
                 };
                 self.begin(key, call.time, tuple).steps.push(Observation::Call(call));
-                Fate::Hold(key)
+                Action::Hold(key)
             }
             SocketStep::Established => match self.by_tuple.get(&tuple) {
-                Some(key) if self.held.contains_key(key) => Fate::Complete(*key),
-                _ => Fate::Pass,
+                Some(key) if self.held.contains_key(key) => Action::Complete(*key),
+                _ => Action::Pass,
             },
             SocketStep::Retransmitted { size, .. } => {
-                let Some((key, _)) = self.owner(tuple) else { return Fate::Pass };
+                let Some((key, _)) = self.owner(tuple) else { return Action::Pass };
                 self.finish(key, false);
-                if size == 0 { Fate::Pass } else { Fate::Unfold(key) }
+                if size == 0 { Action::Pass } else { Action::Restore(key) }
             }
         }
     }
 
-    fn packet(&mut self, sighting: &Sighting) -> Fate {
+    fn packet(&mut self, sighting: &Sighting) -> Action {
         let dropped = match &sighting.point {
             Point::Drop(drop) => Some(DropKind::of(drop)),
             _ => None,
@@ -217,31 +216,31 @@ impl Folder {
         }
         let Some((key, direction)) = self.owner(sighting.packet.tuple) else {
             if kind == Kind::Rst {
-                self.stray_resets.insert(sighting.packet.key, ());
+                self.unmatched_resets.insert(sighting.packet.key, ());
             }
-            return Fate::Pass;
+            return Action::Pass;
         };
         if kind == Kind::SynAck && dropped.is_none() && self.held.contains_key(&key) {
-            return Fate::Hold(key);
+            return Action::Hold(key);
         }
         self.finish(key, dropped.is_none() && matches!(kind, Kind::Fin | Kind::Rst));
-        let Some(folded) = self.folded.get_mut(&key) else { return Fate::Pass };
+        let Some(counted) = self.counted.get_mut(&key) else { return Action::Pass };
         // A reset that began with any other tuple shows that a translation was forgotten.
         let is_usual = match direction {
-            Direction::Request => sighting.packet.tuple == folded.aliases[0],
-            Direction::Reply => !self.stray_resets.contains(&sighting.packet.key),
+            Direction::Request => sighting.packet.tuple == counted.aliases[0],
+            Direction::Reply => !self.unmatched_resets.contains(&sighting.packet.key),
         };
-        match (kind, dropped, folded.fin.as_deref()) {
-            (Kind::Fin, None, None) => folded.fin = Some(Box::new((direction, sighting.clone()))),
+        match (kind, dropped, counted.fin.as_deref()) {
+            (Kind::Fin, None, None) => counted.fin = Some(Box::new((direction, sighting.clone()))),
             (Kind::Fin, None, Some((first, _))) if *first != direction => drop(self.forget(key)),
             (Kind::Rst, None, _) if is_usual => drop(self.forget(key)),
             (Kind::Fin | Kind::SynAck, ..) | (_, Some(DropKind::Harmless), _) => {}
-            _ => return Fate::Unfold(key),
+            _ => return Action::Restore(key),
         }
-        Fate::Absorb
+        Action::Absorb
     }
 
-    fn syn(&mut self, sighting: &Sighting, is_dropped: bool) -> Fate {
+    fn syn(&mut self, sighting: &Sighting, is_dropped: bool) -> Action {
         let (key, tuple) = (sighting.packet.key, sighting.packet.tuple);
         match self.held.get_mut(&key) {
             Some(held) if !is_dropped => {
@@ -250,27 +249,30 @@ impl Folder {
                     self.by_tuple.insert(tuple, key);
                 }
             }
-            None if !is_dropped && !self.whole.contains(&key) && !self.folded.contains(&key) => {
+            None if !is_dropped
+                && !self.passed_syns.contains(&key)
+                && !self.counted.contains(&key) =>
+            {
                 self.begin(key, sighting.time, tuple);
             }
             // A SYN that is sent again shows that its answer never arrived.
             _ => {
                 self.finish(key, false);
                 self.forget(key);
-                return self.pass_whole(key, tuple);
+                return self.pass_syn(key, tuple);
             }
         }
-        Fate::Hold(key)
+        Action::Hold(key)
     }
 
-    fn pass_whole(&mut self, key: PacketKey, tuple: Tuple) -> Fate {
+    fn pass_syn(&mut self, key: PacketKey, tuple: Tuple) -> Action {
         // An older connection with these ports is over, and must not take this one's replies.
         if let Some(old) = self.by_tuple.get(&tuple).copied() {
             self.finish(old, false);
             self.forget(old);
         }
-        self.whole.insert(key, ());
-        Fate::Pass
+        self.passed_syns.insert(key, ());
+        Action::Pass
     }
 
     fn begin(&mut self, key: PacketKey, time: Time, tuple: Tuple) -> &mut Handshake {
@@ -286,45 +288,44 @@ impl Folder {
         request.or_else(|| Some((*self.by_tuple.get(&tuple.reversed())?, Direction::Reply)))
     }
 
-    /// Folds a held handshake, or passes it on.
-    fn finish(&mut self, key: PacketKey, may_fold: bool) {
+    /// Counts a held handshake as a repeat, or passes it on.
+    fn finish(&mut self, key: PacketKey, may_count: bool) {
         let Some(mut held) = self.held.remove(&key) else { return };
-        if let Some(duration) = held.duration().filter(|_| may_fold) {
-            let (shape, at) = (held.shape(), held.began);
-            match self.examples.get(&shape) {
-                Some(example) if self.spent >= BURST => {
+        if let Some(duration) = held.duration().filter(|_| may_count) {
+            let (signature, at) = (held.signature(), held.began);
+            match self.examples.get(&signature) {
+                Some(example) if self.burst_used >= BURST => {
                     self.repeats[*example].at = at;
                     self.repeats[*example].durations_ns.push(duration);
                     held.steps.clear();
                     self.spare = held.steps;
-                    return self.folded.insert(key, Folded { aliases: held.aliases, fin: None });
+                    return self.counted.insert(key, Counted { aliases: held.aliases, fin: None });
                 }
-                Some(_) => self.spent += 1,
+                Some(_) => self.burst_used += 1,
                 None => {
-                    self.examples.insert(shape, self.repeats.len());
+                    self.examples.insert(signature, self.repeats.len());
                     self.repeats.push(Repeats { like: key, at, durations_ns: Vec::new() });
                 }
             }
         }
         self.unindex(key, &held.aliases);
-        self.whole.insert(key, ());
-        self.passed.extend(held.steps.into_iter().map(Passed::Observation));
+        self.passed_syns.insert(key, ());
+        self.passed.extend(held.steps);
     }
 
-    /// Tells the engine of a connection as of one from before the run, and then of its `news`.
-    fn unfold(&mut self, key: PacketKey, news: Observation) {
-        let folded = self.forget(key);
-        let connection = folded.as_ref().and_then(|Folded { aliases, .. }| {
+    /// Tells the engine of a connection as of one from before the run, and then of `event`.
+    fn restore(&mut self, key: PacketKey, event: Observation) {
+        let counted = self.forget(key);
+        let connection = counted.as_ref().and_then(|Counted { aliases, .. }| {
             let (original, reply) = (*aliases.first()?, aliases.last()?.reversed());
             Some(Observation::Connections(vec![Connection { original, reply, replied: true }]))
         });
-        let fin = folded.and_then(|folded| folded.fin).map(|fin| Observation::Packet(fin.1));
-        self.passed
-            .extend([connection, Some(news), fin].into_iter().flatten().map(Passed::Observation));
+        let fin = counted.and_then(|counted| counted.fin).map(|fin| Observation::Packet(fin.1));
+        self.passed.extend([connection, Some(event), fin].into_iter().flatten());
     }
 
-    fn forget(&mut self, key: PacketKey) -> Option<Folded> {
-        self.folded.remove(&key).inspect(|folded| self.unindex(key, &folded.aliases))
+    fn forget(&mut self, key: PacketKey) -> Option<Counted> {
+        self.counted.remove(&key).inspect(|counted| self.unindex(key, &counted.aliases))
     }
 
     fn unindex(&mut self, key: PacketKey, aliases: &[Tuple]) {

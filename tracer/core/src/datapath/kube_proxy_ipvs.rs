@@ -1,0 +1,23 @@
+//! kube-proxy in IPVS mode.
+
+use super::{
+    Datapath, Proxy, Purpose,
+    proxy::{Inspection, Sign},
+};
+
+pub const DATAPATH: Datapath = Datapath {
+    agent_pods: &["kube-proxy"],
+    proxy: |node| node.has_link("kube-ipvs0").then(proxy),
+    rule_purpose: |rule| (rule.chain == "KUBE-IPVS-FILTER").then_some(Purpose::UnknownService),
+    ..Datapath::NOTHING
+};
+
+fn proxy() -> Proxy {
+    let mut proxy = Proxy::new("IPVS", Sign::OwnLink, Inspection::Command(list_services));
+    proxy.refuses_without = Some("real server");
+    proxy
+}
+
+fn list_services(node: &str, word: &str) -> String {
+    format!("ipvsadm -Ln | grep -FwA3 {word}  # on {node}")
+}

@@ -1,0 +1,121 @@
+//! The CNIs and Service proxies that viptrace knows, with one module for each.
+//!
+//! A module says how to recognise its datapath, which of its drops are policy, and what the user
+//! should run next. No cause rests on these names alone: they choose the command to suggest, and
+//! tell a policy's drop from a fault. To add a datapath, write its module and put it in [`ALL`].
+
+mod antrea;
+mod calico;
+mod cilium;
+mod flannel;
+mod kube_ovn;
+mod kube_proxy_iptables;
+mod kube_proxy_ipvs;
+mod kube_proxy_nftables;
+mod open_vswitch;
+mod others;
+mod ovn;
+mod proxy;
+mod purpose;
+mod switch;
+
+pub use proxy::Proxy;
+pub use purpose::Purpose;
+pub use switch::Switch;
+
+use crate::model::firewall::Suspect;
+
+/// Every datapath. Where two fit a node equally well, the earlier one is taken.
+pub const ALL: &[Datapath] = &[
+    kube_proxy_ipvs::DATAPATH,
+    kube_proxy_iptables::DATAPATH,
+    kube_proxy_nftables::DATAPATH,
+    cilium::DATAPATH,
+    ovn::DATAPATH,
+    antrea::DATAPATH,
+    kube_ovn::DATAPATH,
+    others::WEAVE_NET,
+    calico::DATAPATH,
+    flannel::DATAPATH,
+    others::KUBE_ROUTER,
+    others::KINDNET,
+    others::AWS_VPC_CNI,
+    others::AZURE_NPM,
+];
+
+/// What is known of one CNI, Service proxy or policy engine.
+pub struct Datapath {
+    /// The beginnings of its agents' pod names.
+    pub agent_pods: &'static [&'static str],
+    /// Set if it gives pods their network.
+    pub cni: Option<Cni>,
+    /// Recognises it as what translates a node's Service addresses.
+    pub proxy: fn(&proxy::NodeView<'_>) -> Option<Proxy>,
+    /// Set if it forwards packets in a software switch.
+    pub switch: Option<&'static Switch>,
+    /// The beginnings of the names of the BPF programs in which it enforces policy. The kernel cuts
+    /// a name to 15 bytes.
+    pub policy_programs: &'static [&'static str],
+    /// What a netfilter drop rule is for, if the rule is one of its own.
+    pub rule_purpose: fn(&Suspect<'_>) -> Option<Purpose>,
+}
+
+impl Datapath {
+    /// The values for the parts that a datapath does not have.
+    const NOTHING: Self = Self {
+        agent_pods: &[],
+        cni: None,
+        proxy: |_| None,
+        switch: None,
+        policy_programs: &[],
+        rule_purpose: |_| None,
+    };
+}
+
+/// How to tell that a CNI is configured on a node, and that it runs.
+pub struct Cni {
+    pub name: &'static str,
+    /// Its `type` in a configuration file.
+    pub plugin: &'static str,
+    /// The interface that its agent makes when it starts.
+    pub main_link: Option<&'static str>,
+    /// Interfaces that it makes in some modes only.
+    pub optional_links: &'static [&'static str],
+    /// The bridge that is made for its first pod. Other CNIs use the same name.
+    pub pod_bridge: Option<&'static str>,
+}
+
+impl Cni {
+    /// A CNI whose agent always makes one interface, and no other that matters here.
+    const fn with_link(name: &'static str, plugin: &'static str, link: &'static str) -> Self {
+        Self { name, plugin, main_link: Some(link), optional_links: &[], pod_bridge: None }
+    }
+
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        ALL.iter().filter_map(|datapath| datapath.cni.as_ref())
+    }
+
+    /// The interfaces that no other CNI makes.
+    pub fn own_links(&self) -> impl Iterator<Item = &'static str> {
+        self.main_link.into_iter().chain(self.optional_links.iter().copied())
+    }
+}
+
+/// Whether a pod with this name is a CNI's or a Service proxy's.
+pub fn is_network_agent(pod: &str) -> bool {
+    ALL.iter().any(|datapath| starts_with_any(pod, datapath.agent_pods))
+        || contains_any(pod, &["multus", "cni"])
+}
+
+/// Whether a CNI enforces policy in the BPF program with this name.
+pub fn is_policy_program(name: &str) -> bool {
+    ALL.iter().any(|datapath| starts_with_any(name, datapath.policy_programs))
+}
+
+fn starts_with_any(text: &str, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| text.starts_with(prefix))
+}
+
+fn contains_any(text: &str, parts: &[&str]) -> bool {
+    parts.iter().any(|part| text.contains(part))
+}

@@ -1,0 +1,321 @@
+//! Takes observations in order, and gives out queries, flows and the verdict.
+//!
+//! This file only hands each observation to the part that needs it. [`review`] judges a flow when
+//! its time has come, and [`totals`] adds the judged flows up.
+
+mod flow_state;
+mod output;
+mod repeats;
+mod review;
+mod totals;
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+pub use self::output::Output;
+use self::{flow_state::FlowStates, review::SETTLE, totals::Totals};
+use crate::{
+    evidence::Evidence,
+    flows::{Flow, Flows, Interest},
+    judge::Judgement,
+    model::{
+        cluster::Cluster,
+        filter::View,
+        host::{Host, HostChange},
+        mode::Mode,
+        net::{FlowId, SocketId, Time},
+        observation::{Observation, Repeats},
+        packet::Sighting,
+        query::Connection,
+        report::{MonitorStatus, PacketOwner, Start, Verdict},
+    },
+    peers::{CrossNodeFlows, NodeTraffic, Peers},
+    rules,
+    world::{GapKind, World},
+};
+
+/// The period of aging. A monitor forgets what other flows showed after one or two periods.
+const GENERATION: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Running,
+    /// The run has ended, and the host has yet to answer the last queries.
+    Ending,
+    /// The verdict has been given.
+    Finished,
+}
+
+/// The core's state machine. The default value is for a live run, and learns all else from its
+/// observations.
+#[derive(Default)]
+pub struct Engine {
+    world: World,
+    flows: Flows,
+    states: FlowStates,
+    evidence: Evidence,
+    totals: Totals,
+    phase: Phase,
+    /// When old state was last forgotten.
+    aged: Time,
+    concluded: u64,
+    outputs: VecDeque<Output>,
+    /// The flows that crossed this node's edge, if other recordings are to be joined with this one.
+    crossing: Option<CrossNodeFlows>,
+    peers: Peers,
+}
+
+impl Engine {
+    /// For a replay, whose verdict covers all of the recording even if a monitor made it.
+    ///
+    /// Flows are numbered from `first_id`, so that several runs' do not collide.
+    pub fn replaying(view: View, peers: Peers, first_id: FlowId) -> Self {
+        let (flows, totals) = (Flows::numbered_from(first_id), Totals::of_whole_run());
+        let mut engine = Self { peers, flows, totals, ..Self::default() };
+        engine.world.view = view;
+        engine
+    }
+
+    /// For a first pass over a recording, to learn what it says of other nodes' packets.
+    pub fn first_pass() -> Self {
+        let (crossing, totals) = (Some(CrossNodeFlows::default()), Totals::of_whole_run());
+        Self { crossing, totals, ..Self::default() }
+    }
+
+    /// What a first pass has learnt.
+    pub fn into_traffic(self) -> NodeTraffic {
+        NodeTraffic::new(self.world, self.crossing.unwrap_or_default(), self.flows.overflow)
+    }
+
+    /// Takes the next observation. Gives the flow that it concerns.
+    pub fn handle(&mut self, observation: Observation) -> Option<FlowId> {
+        let world = &mut self.world;
+        let touched = match observation {
+            Observation::Packet(sighting) => self.flows.sight(sighting, world),
+            Observation::Call(call) => self.flows.call(call, world),
+            Observation::Socket(event) => self.flows.socket(event, world),
+            Observation::Probe(probe) => self.flows.probe(probe, world),
+            Observation::ProbeEnded { socket, result, .. } => {
+                self.flows.probe_ended(socket, result)
+            }
+            Observation::Repeats(repeats) => return self.count_repeats(repeats),
+            other => {
+                self.handle_state(other);
+                None
+            }
+        };
+        touched.inspect(|id| self.states.touch(*id, self.world.now + SETTLE))
+    }
+
+    /// Like [`Self::handle`]. Says whose packet it was, if its flow is one to show.
+    pub fn handle_packet(&mut self, sighting: Sighting) -> Option<PacketOwner> {
+        let link = self.world.link_of(&sighting);
+        let id = self.handle(Observation::Packet(sighting))?;
+        let flow = self.flows.get(id).filter(|flow| flow.is_in_view(&self.world))?;
+        flow.interest.counts().then(|| PacketOwner {
+            flow: id,
+            pod: flow.pod.as_ref().map(|pod| pod.name.clone()),
+            service: flow.target.service().map(|service| service.name.clone()),
+            link,
+        })
+    }
+
+    /// The next output. Call it after each observation, until there is none.
+    pub fn poll(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    /// The verdict on the whole run so far.
+    pub fn verdict(&self) -> Verdict {
+        self.totals.verdict(&self.states, &self.world, self.lost())
+    }
+
+    /// Cluster state as it is now. While a copy of this is held, a change to it is costly.
+    pub fn cluster(&self) -> &Arc<Cluster> {
+        &self.world.cluster
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.world.host
+    }
+
+    /// The id that the next flow would get.
+    pub fn next_id(&self) -> FlowId {
+        self.flows.next_id()
+    }
+
+    /// How many flows have been shown with an outcome.
+    pub fn concluded(&self) -> u64 {
+        self.concluded
+    }
+
+    /// Whether a flow that counts is still waiting for its first outcome.
+    pub(crate) fn is_undecided(&self, id: FlowId) -> bool {
+        let counts = |flow: &Flow| flow.interest == Interest::Judged && !flow.predates_run;
+        self.flows.get(id).is_some_and(counts)
+            && self.states.get(id).is_some_and(|state| !state.shown)
+    }
+
+    pub(crate) fn socket(&self, id: FlowId) -> Option<SocketId> {
+        self.flows.get(id)?.call.as_ref().map(|call| call.socket)
+    }
+
+    /// A flow, as conntrack would have it.
+    pub(crate) fn connection(&self, id: FlowId) -> Option<Connection> {
+        let flow = self.flows.get(id)?;
+        let replied =
+            flow.replied_before || flow.established.is_some() || flow.last_answer().is_some();
+        Some(Connection { original: flow.asked, reply: flow.aliases.last()?.reversed(), replied })
+    }
+
+    fn handle_state(&mut self, observation: Observation) {
+        let world = &mut self.world;
+        match observation {
+            Observation::Run(run) => (world.now, world.run) = (run.started, *run),
+            Observation::Mode(mode) => {
+                world.mode = mode;
+                self.totals.set_mode(mode);
+            }
+            Observation::Cluster(state) => {
+                world.set_cluster(*state);
+                self.flows.retarget(world, |_| true);
+            }
+            Observation::ClusterChange(change) => {
+                world.change_cluster(&change);
+                self.flows.retarget(world, |name| change.services.contains_key(name));
+            }
+            Observation::Host(change) => self.change_host(&change),
+            Observation::Cni(config) => world.cni = config,
+            Observation::Connections(connections) => self.flows.remember(connections),
+            Observation::Hooked(hooked) => drop(world.hooked.insert(hooked.link, hooked)),
+            Observation::Blind(sentence) => world.note_blind(sentence),
+            Observation::Untested(sentences) => world.untested = sentences,
+            Observation::Counters(counters) => world.set_counters(counters),
+            Observation::Ready { time, hooks } => {
+                (world.now, world.ready, world.hooks) = (time, time, hooks.clone());
+                self.aged = time;
+                let start = Start { node: world.run.node.clone(), hooks };
+                self.outputs.push_back(Output::Start(start));
+            }
+            Observation::Answer(query, answer) => {
+                for id in self.evidence.answer(query, answer, world) {
+                    self.review(id);
+                }
+                self.finish_if_answered();
+            }
+            Observation::Tick(time) => self.tick(time),
+            Observation::Round => self.begin_round(),
+            Observation::Rotated => {}
+            Observation::Gap(time) => world.note_gap(GapKind::Unrecorded, time),
+            Observation::Unreadable(time) => world.note_gap(GapKind::Unreadable, time),
+            Observation::End(time) => {
+                (world.now, self.phase) = (time.max(world.now), Phase::Ending);
+                self.flows.ids().into_iter().for_each(|id| self.review(id));
+                self.finish_if_answered();
+            }
+            Observation::Packet(_)
+            | Observation::Call(_)
+            | Observation::Socket(_)
+            | Observation::Probe(_)
+            | Observation::ProbeEnded { .. }
+            | Observation::Repeats(_) => {}
+        }
+    }
+
+    /// Applies a change to the node. It may be read after the failures that it caused, so those are
+    /// judged again.
+    fn change_host(&mut self, change: &HostChange) {
+        let since = self.world.change_time(change.time).earliest;
+        self.world.change_host(change);
+        let is_late =
+            |judgement: &Judgement| judgement.report.outcome.is_failure() && judgement.at >= since;
+        for id in self.states.matching(|state| state.counted().is_some_and(is_late)) {
+            self.states.schedule(id, self.world.now);
+        }
+    }
+
+    /// Gives the flow that the handshakes repeated.
+    fn count_repeats(&mut self, repeats: Repeats) -> Option<FlowId> {
+        let id = self.flows.opened_by(repeats.like)?;
+        let (flow, state) = (self.flows.get(id)?, self.states.get_mut(id)?);
+        let last = repeats.at;
+        state.repeats.add(repeats);
+        if rules::has_foreign_backend(flow, &self.world) {
+            // Flows to a wrong backend that go on are not rule lag, so this may change its judgement.
+            self.world.history.to_foreign_pods.extend_to(flow.asked.dst, last);
+            self.states.touch(id, self.world.now);
+        } else {
+            self.outputs.extend(state.repeats.count());
+        }
+        Some(id)
+    }
+
+    fn tick(&mut self, time: Time) {
+        self.world.now = self.world.now.max(time);
+        self.evidence.expire(time);
+        for id in self.flows.overdue_calls(&self.world) {
+            self.states.schedule(id, time);
+        }
+        for id in self.states.take_due(time) {
+            match self.states.get(id).and_then(|state| state.expires_at) {
+                Some(expiry) if expiry <= time => self.retire(id),
+                Some(expiry) => self.states.schedule(id, expiry),
+                None => self.review(id),
+            }
+        }
+        self.forget_old_state();
+        if self.totals.is_status_due(time)
+            && let Some(status) = self.review_window()
+        {
+            self.outputs.push_back(Output::Status(Box::new(status)));
+        }
+    }
+
+    fn forget_old_state(&mut self) {
+        let now = self.world.now;
+        if let Mode::Monitor { window } = self.world.mode
+            && now - self.aged >= GENERATION
+        {
+            self.aged = now;
+            self.flows.age();
+            self.states.shrink();
+            self.world.age(now.before(window));
+        }
+    }
+
+    /// None unless the verdict covers a window.
+    fn review_window(&mut self) -> Option<MonitorStatus> {
+        let lost = self.lost();
+        let (status, changes) = self.totals.review_window(&self.states, &mut self.world, lost)?;
+        self.outputs.extend(changes.into_iter().map(|change| Output::Finding(Box::new(change))));
+        Some(status)
+    }
+
+    /// Events lost since the run began.
+    fn lost(&self) -> u64 {
+        self.world.counters.lost + self.flows.overflow
+    }
+
+    /// Each round of `check --wait` stands alone.
+    fn begin_round(&mut self) {
+        self.flows.ids().into_iter().for_each(|id| self.flows.remove(id));
+        self.states = FlowStates::default();
+        self.totals.begin_round(self.lost());
+        self.world.begin_round();
+    }
+
+    fn finish_if_answered(&mut self) {
+        if self.phase != Phase::Ending || !self.evidence.is_idle() {
+            return;
+        }
+        // Flows judged first could not compare themselves with those judged after them.
+        let again = self.states.matching(|state| state.may_improve);
+        again.into_iter().for_each(|id| self.review(id));
+        if self.evidence.is_idle() {
+            self.phase = Phase::Finished;
+            let verdict =
+                self.review_window().map_or_else(|| self.verdict(), |status| status.verdict);
+            self.outputs.push_back(Output::Verdict(Box::new(verdict)));
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! A rule's result: the cause, the facts behind it, and their explanation in sentences.
+
+use std::{
+    fmt::{Debug, Display},
+    sync::{Arc, OnceLock},
+};
+
+use super::Note;
+use crate::model::cause::{Cause, Scope};
+
+/// What one rule found.
+pub trait Facts: Debug + Send + Sync + 'static {
+    const CAUSE: Cause;
+
+    fn explain(&self) -> Explanation;
+}
+
+/// The part of [`Facts`] that can be called without knowing the type.
+trait Explain: Debug + Send + Sync {
+    fn sentences(&self) -> Explanation;
+}
+
+impl<F: Facts> Explain for F {
+    fn sentences(&self) -> Explanation {
+        self.explain()
+    }
+}
+
+/// Why a flow failed, or what is wrong with the node.
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    pub cause: Cause,
+    pub scope: Scope,
+    pub certain: bool,
+    facts: Arc<dyn Explain>,
+    notes: Vec<Note>,
+    /// Made when first needed, since most flows are counted and never shown as an example.
+    explanation: OnceLock<Explanation>,
+}
+
+impl Diagnosis {
+    /// A certain diagnosis, with its cause's usual scope.
+    pub fn of<F: Facts>(facts: F) -> Self {
+        Self {
+            cause: F::CAUSE,
+            scope: F::CAUSE.scope(),
+            certain: true,
+            facts: Arc::new(facts),
+            notes: Vec::new(),
+            explanation: OnceLock::new(),
+        }
+    }
+
+    pub fn scope(self, scope: Scope) -> Self {
+        Self { scope, ..self }
+    }
+
+    pub fn certain(self, certain: bool) -> Self {
+        Self { certain, ..self }
+    }
+
+    pub fn notes(mut self, notes: impl IntoIterator<Item = Note>) -> Self {
+        self.notes.extend(notes);
+        Self { explanation: OnceLock::new(), ..self }
+    }
+
+    pub fn explanation(&self) -> &Explanation {
+        self.explanation.get_or_init(|| self.facts.sentences().evidence(&self.notes))
+    }
+}
+
+/// The sentences of a finding.
+#[derive(Clone, Debug)]
+pub struct Explanation {
+    /// What is inferred.
+    pub summary: String,
+    pub seen: String,
+    pub expected: String,
+    pub evidence: Vec<String>,
+    /// Commands for the user to run, each with where to run it.
+    pub next: Vec<String>,
+}
+
+impl Explanation {
+    pub fn new(summary: String, seen: impl Display, expected: impl Display) -> Self {
+        let (seen, expected) = (seen.to_string(), expected.to_string());
+        Self { summary, seen, expected, evidence: Vec::new(), next: Vec::new() }
+    }
+
+    pub fn evidence(mut self, lines: impl IntoIterator<Item: Display>) -> Self {
+        self.evidence.extend(lines.into_iter().map(|line| line.to_string()));
+        self
+    }
+
+    /// Adds a command, if there is one.
+    pub fn next(mut self, command: impl Into<Option<String>>) -> Self {
+        self.next.extend(command.into());
+        self
+    }
+}

@@ -1,0 +1,177 @@
+//! Frames that find no neighbour, carry the wrong MAC, or may not go back out of their port.
+
+use std::{fmt, net::IpAddr};
+
+use super::{DropSite, Explanation, Facts, FlowFacts, NamedRoute, Place};
+use crate::model::{cause::Cause, net::Mac, query::Neighbor};
+
+#[derive(Debug)]
+pub struct HairpinBlocked {
+    pub flow: FlowFacts,
+    pub port: String,
+    pub bridge: String,
+}
+
+impl Facts for HairpinBlocked {
+    const CAUSE: Cause = Cause::HairpinBlocked;
+
+    fn explain(&self) -> Explanation {
+        let Self { flow, port, bridge } = self;
+        let (subject, own) = (&flow.subject, flow.destination.address);
+        Explanation::new(
+            format!(
+                "a pod cannot reach itself through {subject}: hairpin is off on its port {port}"
+            ),
+            format!(
+                "it was translated to the client's own {own}, and {bridge} did not send it back"
+            ),
+            format!("hairpin on for port {port} of {bridge}"),
+        )
+        .next(flow.on_node(format!("bridge link set dev {port} hairpin on")))
+    }
+}
+
+#[derive(Debug)]
+pub struct WrongMac {
+    pub flow: FlowFacts,
+    pub frame: MisaddressedFrame,
+    /// None if a bridge flooded the frame, and the kernel reported no drop.
+    pub drop: Option<DropSite>,
+    pub sender: FrameSender,
+}
+
+/// A frame whose destination MAC is not its receiver's.
+#[derive(Debug)]
+pub struct MisaddressedFrame {
+    pub sent_to: Mac,
+    pub receiver: Receiver,
+    pub receiver_mac: Mac,
+}
+
+#[derive(Debug)]
+pub enum Receiver {
+    Pod(Place),
+    /// One of the node's interfaces.
+    Link(String),
+}
+
+/// Who holds the neighbour entry with the wrong MAC.
+#[derive(Debug)]
+pub enum FrameSender {
+    Pod(Place),
+    /// The far end of a tunnel, by its node's name or else its address.
+    Peer(String),
+    Node,
+    Outside,
+}
+
+impl fmt::Display for Receiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pod(place) => place.fmt(f),
+            Self::Link(name) => f.write_str(name),
+        }
+    }
+}
+
+impl Facts for WrongMac {
+    const CAUSE: Cause = Cause::WrongMac;
+
+    fn explain(&self) -> Explanation {
+        let MisaddressedFrame { sent_to: sent, receiver, receiver_mac: own } = &self.frame;
+        let ip = self.flow.family().ip();
+        Explanation::new(
+            format!("frames for {receiver} are addressed to {sent}, but its MAC is {own}"),
+            match &self.drop {
+                Some(drop) => drop.to_string(),
+                None => format!("the frame for {sent} found no port on {receiver}"),
+            },
+            format!("frames addressed to {own}"),
+        )
+        .next(match &self.sender {
+            FrameSender::Pod(pod) => pod.run(format!("{ip} neigh")),
+            FrameSender::Peer(peer) => {
+                format!("({ip} neigh; bridge fdb) | grep {sent}  # on {peer}")
+            }
+            FrameSender::Node => self.flow.on_node(format!("{ip} neigh | grep {sent}")),
+            FrameSender::Outside => {
+                format!("{ip} neigh | grep {sent}  # on the sender, or its router")
+            }
+        })
+    }
+}
+
+/// A neighbour, and the interface on which it is looked for.
+#[derive(Debug)]
+pub struct NextHop {
+    pub address: IpAddr,
+    pub place: Place,
+    /// None in a pod, whose interfaces' names are not known.
+    pub link: Option<String>,
+}
+
+impl NextHop {
+    fn interface(&self) -> String {
+        self.link.clone().unwrap_or_else(|| format!("the interface of {}", self.place))
+    }
+}
+
+#[derive(Debug)]
+pub struct NeighborSilent {
+    pub next_hop: NextHop,
+    /// The node that has the next hop's address.
+    pub peer: Option<String>,
+    pub destination: IpAddr,
+    /// None while the packet waits in the neighbour's queue.
+    pub drop: Option<DropSite>,
+    pub entry: Option<Neighbor>,
+    pub route: Option<NamedRoute>,
+}
+
+impl Facts for NeighborSilent {
+    const CAUSE: Cause = Cause::NeighborFailed;
+
+    fn explain(&self) -> Explanation {
+        let Self { next_hop, peer, destination, drop, entry, route } = self;
+        let (address, interface) = (next_hop.address, next_hop.interface());
+        let protocol = if address.is_ipv4() { "ARP" } else { "neighbour discovery" };
+        let node = peer.as_ref().map(|node| format!(" (node {node})")).unwrap_or_default();
+        Explanation::new(
+            format!("the next hop {address}{node} answers no {protocol} on {interface}"),
+            match drop {
+                Some(drop) => drop.to_string(),
+                None => format!("the packet for {destination} never left"),
+            },
+            format!("a MAC address for {address}"),
+        )
+        .evidence(entry.iter().map(|entry| format!("neighbour {address} is {}", entry.state)))
+        .evidence(route.iter().map(NamedRoute::line))
+        .next(next_hop.place.run(format!("ip neigh show {address}")))
+    }
+}
+
+#[derive(Debug)]
+pub struct NeighborTableFull {
+    pub flow: FlowFacts,
+    pub next_hop: NextHop,
+    pub drop: DropSite,
+    /// The sysctl that limits the table, and its value.
+    pub setting: &'static str,
+    pub limit: Option<i64>,
+}
+
+impl Facts for NeighborTableFull {
+    const CAUSE: Cause = Cause::NeighborFailed;
+
+    fn explain(&self) -> Explanation {
+        let Self { flow, next_hop, drop, setting, limit } = self;
+        let (address, interface) = (next_hop.address, next_hop.interface());
+        Explanation::new(
+            format!("the neighbour table is full, and has no room for the next hop {address} on {interface}"),
+            drop,
+            format!("an entry for {address}"),
+        )
+        .evidence(limit.map(|limit| format!("{setting} = {limit}")))
+        .next(flow.on_node(format!("dmesg | grep 'neighbor table overflow'; sysctl {setting}")))
+    }
+}

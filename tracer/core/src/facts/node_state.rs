@@ -1,0 +1,132 @@
+//! A node without an uplink, or without a pod network.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{Explanation, Facts, some_of};
+use crate::{
+    model::{
+        cause::Cause,
+        cluster::Pod,
+        net::{Brief, Family},
+    },
+    world::UplinkFault,
+};
+
+#[derive(Debug)]
+pub struct UplinkDown {
+    pub node: String,
+    pub family: Family,
+    pub fault: UplinkFault,
+    /// The uplink as it last worked.
+    pub link: Option<String>,
+    /// How far into the run the outage began and ended. None if outside the run.
+    pub since: Option<Duration>,
+    pub until: Option<Duration>,
+}
+
+impl Facts for UplinkDown {
+    const CAUSE: Cause = Cause::UplinkDown;
+
+    fn explain(&self) -> Explanation {
+        let Self { node, family, fault, link, since, until } = self;
+        let what = match fault {
+            UplinkFault::Down(link) => format!("uplink {link} is down"),
+            UplinkFault::NoCarrier(link) => format!("uplink {link} has no carrier"),
+            UplinkFault::DeadPort { link, port } => {
+                format!("port {port} of uplink {link} has no carrier")
+            }
+            UplinkFault::Removed(link) => format!("uplink {link} was removed"),
+            UplinkFault::LostRoute(link, route) => {
+                format!("uplink {link} lost its default route `{}`", route.describe(Some(link)))
+            }
+            UplinkFault::LostAddress(link, address) => {
+                format!("uplink {link} lost its address {address}")
+            }
+            UplinkFault::NodeAddressMissing(ip) => {
+                format!("the Node's address {ip} is on no interface")
+            }
+        };
+        let when = |time: Duration| format!("{} into the run", Brief(time));
+        let since = since.map_or("since before the run".into(), when);
+        let until = until.map(|time| format!(", until {}", when(time))).unwrap_or_default();
+        let link = link.as_ref().map(|name| format!(" show dev {name}")).unwrap_or_default();
+        let ip = family.ip();
+        Explanation::new(
+            format!("{node} is cut off: {what}, {since}"),
+            format!("{family}: {what}, {since}{until}"),
+            "an uplink with a carrier, the Node's address and a default route",
+        )
+        .next(format!("{ip} address{link}; {ip} route show default  # on {node}"))
+    }
+}
+
+#[derive(Debug)]
+pub struct CniNotReady {
+    pub node: String,
+    pub fault: CniFault,
+    /// The node's CNI and proxy pods. None if pods are unknown.
+    pub agents: Option<Vec<Arc<Pod>>>,
+}
+
+#[derive(Debug)]
+pub enum CniFault {
+    /// The configuration folder is empty.
+    NoConfiguration(String),
+    Link {
+        /// The configuration file, and the plugins that it names.
+        file: String,
+        plugins: Vec<String>,
+        /// None if viptrace does not know it.
+        cni: Option<&'static str>,
+        link: String,
+        state: LinkState,
+    },
+}
+
+#[derive(Debug, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum LinkState {
+    Down,
+    Gone,
+}
+
+impl Facts for CniNotReady {
+    const CAUSE: Cause = Cause::CniNotReady;
+
+    fn explain(&self) -> Explanation {
+        let Self { node, fault, agents } = self;
+        let (what, command) = match fault {
+            CniFault::NoConfiguration(folder) => (
+                format!("the CNI configuration folder {folder} is empty"),
+                format!("ls -l {folder}"),
+            ),
+            CniFault::Link { file, plugins, cni, link, state } => {
+                let cni =
+                    cni.map_or_else(|| format!("the {} plugin", some_of(plugins)), Into::into);
+                let what = format!("{file} names {cni}, whose interface {link} is {state}");
+                (what, "ip -br link".into())
+            }
+        };
+        let states = match agents.as_deref() {
+            None => vec!["not seen: this node's CNI and proxy pods".into()],
+            Some([]) => vec![format!("no CNI or proxy pod is on {node}")],
+            Some(agents) => agents.iter().map(|pod| describe(pod)).collect(),
+        };
+        let failing = agents.iter().flatten().find(|pod| !pod.ready);
+        Explanation::new(
+            format!("{node} has no pod network: {what}"),
+            "no pod interface is up",
+            "a CNI that has written its configuration and brought up its interfaces",
+        )
+        .evidence(states)
+        .next(
+            failing.map(|pod| format!("kubectl logs {} --all-containers", pod.name.as_arguments())),
+        )
+        .next(format!("{command}  # on {node}"))
+    }
+}
+
+fn describe(pod: &Pod) -> String {
+    let readiness = if pod.ready { "ready" } else { "not ready" };
+    format!("pod {} is {readiness}, with {} restarts", pod.name, pod.restarts)
+}

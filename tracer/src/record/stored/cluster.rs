@@ -1,0 +1,156 @@
+//! Cluster state. `api.json` holds one [`ClusterState`] in JSON, where the fields' names count too.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+use tracer_core::model::{cluster, selector, service};
+
+use super::{Stored, net::Protocol};
+
+/// `namespace/name`.
+pub type Name = String;
+type Labels = BTreeMap<String, String>;
+pub type Selector = Vec<Requirement>;
+
+impl Stored<service::Name> for Name {
+    fn store(name: &service::Name) -> Self {
+        name.as_str().into()
+    }
+
+    fn load(self) -> service::Name {
+        Arc::<str>::from(self).into()
+    }
+}
+
+impl Stored<selector::Labels> for Labels {
+    fn store(labels: &selector::Labels) -> Self {
+        labels.iter().cloned().collect()
+    }
+
+    fn load(self) -> selector::Labels {
+        self.into()
+    }
+}
+
+impl Stored<selector::Selector> for Selector {
+    fn store(selector: &selector::Selector) -> Self {
+        Stored::store(&selector.0)
+    }
+
+    fn load(self) -> selector::Selector {
+        selector::Selector(Stored::load(self))
+    }
+}
+
+stored! { cluster:
+    struct ClusterState {
+        services: Option<Vec<Service>>,
+        pods: Option<Vec<Pod>>,
+        nodes: Option<Vec<Node>>,
+        policies: Option<Vec<Policy>>,
+        service_cidrs: Vec<IpNet>,
+        age_s: Option<u64>,
+        #[serde(default)]
+        read_at: Option<u64>,
+        #[serde(default)]
+        origin: Option<Origin>,
+        #[serde(default)]
+        api_service: Option<Service>,
+    }
+
+    struct Origin {
+        from: String,
+        gaps: Vec<String>,
+    }
+
+    struct ClusterChange {
+        services: BTreeMap<Name, Option<Service>>,
+        pods: Option<Vec<Pod>>,
+        nodes: Option<Vec<Node>>,
+        policies: Option<Vec<Policy>>,
+    }
+
+    struct Pod {
+        name: Name,
+        node: Option<String>,
+        addresses: Vec<IpAddr>,
+        labels: Labels,
+        host_network: bool,
+        ready: bool,
+        terminating: bool,
+        restarts: u32,
+        created: Option<u64>,
+        meshed: bool,
+        sandboxed: bool,
+    }
+
+    struct Node {
+        name: String,
+        addresses: Vec<IpAddr>,
+        pod_cidrs: Vec<IpNet>,
+    }
+
+    struct Policy {
+        name: Name,
+        pods: Selector,
+        ingress: bool,
+        egress: bool,
+    }
+}
+
+stored! { service:
+    struct Service {
+        name: Name,
+        cluster_ips: Vec<IpAddr>,
+        external_ips: Vec<IpAddr>,
+        load_balancer_ips: Vec<IpAddr>,
+        source_ranges: Vec<IpNet>,
+        ports: Vec<ServicePort>,
+        selector: Labels,
+        internal_local: bool,
+        external_local: bool,
+        endpoints: Option<Vec<Endpoint>>,
+    }
+
+    struct ServicePort {
+        name: String,
+        proto: Protocol,
+        port: u16,
+        node_port: Option<u16>,
+    }
+
+    struct Endpoint {
+        address: SocketAddr,
+        proto: Protocol,
+        port_name: String,
+        state: EndpointState,
+        node: Option<String>,
+        pod: Option<Name>,
+    }
+
+    enum EndpointState {
+        Ready,
+        Draining,
+        NotReady,
+    }
+}
+
+stored! { selector:
+    struct Requirement {
+        key: String,
+        operator: Operator,
+        #[serde(default)]
+        values: Vec<String>,
+    }
+
+    enum Operator {
+        In,
+        NotIn,
+        Exists,
+        DoesNotExist,
+    }
+}
