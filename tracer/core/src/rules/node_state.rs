@@ -101,7 +101,7 @@ fn faulty_link<'a>(
     let own = cni.into_iter().flat_map(Cni::own_links).chain(usual_bridge);
     let named = |name| world.host.link_named(name);
     let present: Vec<_> =
-        own.filter_map(|name| named(name)).chain(bridge.and_then(named)).collect();
+        own.filter_map(|name| world.host.link_named(name)).chain(bridge.and_then(named)).collect();
     if let Some(link) = present.iter().find(|link| !link.up) {
         return Some((&link.name, LinkState::Down));
     }
