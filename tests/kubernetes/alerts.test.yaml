@@ -29,6 +29,18 @@ tests:
             exp_annotations:
               summary: Flows to shop/web fail from 2 nodes, by no fault of theirs.
 
+  - name: a failure that is not explained fires only the alert for blindness
+    interval: 1m
+    input_series:
+      - series: viptrace_finding_flows{instance="n1", cause="unexplained", scope="unknown", target_service="shop/web"}
+        values: 9+0x20
+      - {series: 'viptrace_status{instance="n1", status="unknown"}', values: 1+0x20}
+      - {series: 'viptrace_cluster_state_age_seconds{instance="n1"}', values: 0+0x20}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS)
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="ViptraceBlind"}', value: 1}]
+
   - name: each state of a node has one alert, and a blind agent has its own
     interval: 1m
     input_series:

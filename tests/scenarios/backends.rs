@@ -1,8 +1,8 @@
 //! Faults of a Service or its backends, and beyond the node. None of them is the node's.
 
-use std::net::SocketAddr;
+use std::time::Duration;
 
-use lab::{API, Backend, LOCAL, Lab, Server, Vip, WEB};
+use lab::{API, Backend, LOCAL, Lab, Server, Vip, WEB, wait_for};
 use serde_json::json;
 
 #[test]
@@ -138,15 +138,52 @@ fn silence_beyond_the_node() {
 }
 
 #[test]
-fn two_silent_peers_degrade_the_node() {
+fn a_backend_exits_and_its_endpoint_is_removed_two_seconds_later() {
+    for is_local in [false, true] {
+        let lab = Lab::new();
+        let pod = if is_local { &lab.web1 } else { &lab.web2 };
+        let server = Server::tcp(pod, "[::]:9000", "brief");
+        lab.edit(WEB, |web| (web.endpoints, web.target_port) = (vec![pod.backend.clone()], 9000));
+        let mut trace = lab.trace(&lab.n1);
+        lab.call(&lab.client, &WEB.both(), "").answered();
+        drop(server);
+        lab.call(&lab.client, &WEB.both(), "--count 3").failed();
+        trace.wait_for_flows(6, "cause", "backend_refused");
+        std::thread::sleep(Duration::from_secs(2));
+        lab.edit(WEB, |web| web.endpoints = vec![lab.caller.backend.clone()]);
+        let _successor = Server::tcp(&lab.caller, "[::]:9000", "successor");
+        // Its flows are named again once viptrace has read the new list.
+        wait_for("the new endpoint to be known", || {
+            lab.call(&lab.client, &WEB.v4(), "").answered();
+            trace.recorded_so_far().to_string().contains("was removed")
+        });
+        let run = trace.stop();
+        run.expect(
+            "backend_refused",
+            &[pod.backend.pod.as_deref().unwrap(), "still listed when it refused"],
+        );
+        assert_eq!(run.finding("backend_refused")["scope"], "service");
+        assert_eq!(run.verdict["failed_split"]["in_finding"], 6, "{run}");
+        let line = run.last_line();
+        assert!(
+            line.starts_with(
+                "n1: FLOWS FAILED  backend_refused on 1 of 1 Services, for the Service's owner"
+            ),
+            "{line}"
+        );
+        run.expect_end("healthy", 1);
+    }
+}
+
+#[test]
+fn a_pod_on_a_peer_ends_before_its_endpoint_is_removed() {
     let lab = Lab::new();
-    lab.list_third_node();
-    lab.edit(LOCAL, |service| service.endpoints = vec![Backend::at(3, 5)]);
-    lab.n1.sh("ip route add 10.244.3.0/24 via 10.244.3.0 dev flannel.1 onlink
-        ip neigh add 10.244.3.0 lladdr 02:00:00:00:01:02 dev flannel.1");
-    lab.n2.sh("iptables -I INPUT -p udp --dport 8472 -j DROP");
-    let both: Vec<SocketAddr> = [WEB.v4(), LOCAL.v4()].concat();
-    lab.trace(&lab.n1)
-        .finds(lab.call(&lab.client, &both, ""), "no_reply", &[])
-        .expect_end("degraded", 1);
+    lab.n2.sh_both(
+        "ip link del veth3 || true; $ip route add blackhole $(pick 10.244.2.0/24 fd44:2::/64)",
+    );
+    let mut trace = lab.trace(&lab.n1);
+    let calls = lab.call(&lab.client, &WEB.both(), "");
+    trace.wait_for_flows(2, "cause", "no_reply");
+    lab.relist(WEB, vec![lab.caller.backend.clone()]);
+    trace.finds(calls, "backend_unreachable", &["shop/web2", "still listed"]);
 }

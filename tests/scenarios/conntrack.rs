@@ -119,3 +119,49 @@ fn source_nat_has_one_port() {
         );
     }
 }
+
+#[test]
+fn a_rule_drops_an_old_connection_that_is_in_a_zone() {
+    for zone in ["--zone 7", "--zone-orig 7"] {
+        let lab = Lab::new();
+        lab.n1.sh_both(&format!("$iptables -t raw -A PREROUTING -j CT {zone}"));
+        let calls = lab.call(&lab.client, &WEB.both(), "--times 150").answered();
+        let trace = lab.trace(&lab.n1);
+        lab.n1.sh_both("$iptables -I FORWARD -p tcp --dport 8080 -j DROP");
+        trace.finds(calls, "firewall_drop", &["--dport 8080 -j DROP"]);
+    }
+}
+
+#[test]
+fn state_that_is_lost_from_a_zone_is_still_named() {
+    let lab = Lab::new();
+    lab.n1.sh_both("$iptables -t raw -A PREROUTING -j CT --zone 7");
+    let trace = lab.trace(&lab.n1);
+    let calls = lab.call(&lab.client, &WEB.both(), "--say T --times 1").answered();
+    lab.n1.sh("conntrack -F");
+    trace.finds(calls, "conntrack_invalid", &[]);
+}
+
+#[test]
+fn a_tcp_client_with_a_fixed_port_is_pinned_by_its_first_try() {
+    for (first_rules, holds) in
+        [(None, "no translation"), (Some(Backend::at(2, 77)), "old backend")]
+    {
+        let lab = Lab::new();
+        lab.n2.sh_both("$ip route add blackhole $(pick 10.244.2.77 fd44:2::77)");
+        lab.edit(WEB, |web| match first_rules {
+            Some(gone) => web.rules = Some(vec![gone]),
+            None => web.missing_on = vec!["n1"],
+        });
+        lab.call(&lab.client, &WEB.both(), "--port 5000 --wait 300").failed();
+        lab.edit(WEB, |web| (web.rules, web.missing_on) = (None, Vec::new()));
+        let trace = lab.trace(&lab.n1);
+        lab.call(&lab.client, &WEB.both(), "").answered();
+        let pinned = lab.call(&lab.client, &WEB.both(), "--port 5000");
+        trace.finds(
+            pinned,
+            "stale_conntrack",
+            &[holds, "conntrack -D -p tcp -s 10.244.1.2 --sport 5000"],
+        );
+    }
+}

@@ -15,20 +15,20 @@ fn with_load_balancer() -> (Lab, [std::net::SocketAddr; 2]) {
 }
 
 #[test]
-fn a_node_port_is_delivered_and_a_closed_port_is_nobodys_fault() {
+fn a_node_port_is_delivered_and_a_closed_port_is_not_the_nodes_fault() {
     let lab = Lab::new();
     for (node, number) in [(&lab.n1, 11), (&lab.n2, 12)] {
-        let trace = lab.start(node, "trace --from external");
-        let _closed = lab.call(&lab.outside, &Backend::host(number).port(30081), "").failed();
+        let mut trace = lab.start(node, "trace --from external");
+        let closed = lab.call(&lab.outside, &Backend::host(number).port(30081), "").failed();
         let _calls = ["", "--udp"]
             .map(|how| lab.call(&lab.outside, &Backend::host(number).port(30080), how).answered());
-        let run = trace.stays_quiet(4, "delivered");
-        assert!(
-            run.flows.len() == 4
-                && run
-                    .flows
-                    .values()
-                    .all(|flow| flow["service"] == WEB.0 && !flow["backend"].is_null()),
+        trace.wait_for_flows(4, "outcome", "delivered");
+        let run = trace.finds(closed, "backend_refused", &[":30081", r#""scope":"service""#]);
+        let served =
+            |flow: &&serde_json::Value| flow["service"] == WEB.0 && !flow["backend"].is_null();
+        assert_eq!(
+            (run.flows.values().filter(served).count(), run.status()),
+            (4, "healthy"),
             "{run}"
         );
     }

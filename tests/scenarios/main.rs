@@ -1,14 +1,18 @@
 //! Scenarios: each builds a lab, breaks it or not, and runs the real binary on real packets.
 
 mod backends;
+mod blind;
 mod check;
 mod conntrack;
+mod contrast;
 mod datapaths;
+mod departures;
 mod dns;
 mod firewall;
 mod frontends;
 mod hooks;
 mod input;
+mod isolation;
 mod links;
 mod load;
 mod mesh;
@@ -16,10 +20,13 @@ mod monitor;
 mod node_state;
 mod older_kernels;
 mod output;
+mod pods;
 mod policy;
 mod quiet;
 mod recordings;
+mod replies;
 mod routing;
+mod scope;
 mod tables;
 mod tracing;
 mod translation;

@@ -65,8 +65,8 @@ fn each_hook_can_be_done_without() {
     for (hook, expected) in [
         ("cgroup", &["vip_not_translated", "firewall_drop"][..]),
         ("retransmit", &["vip_not_translated", "firewall_drop"]),
-        ("drop", &["vip_not_translated"]),
-        ("tc", &["firewall_drop"]),
+        ("drop", &["vip_not_translated", "unexplained"]),
+        ("tc", &["firewall_drop", "unexplained"]),
     ] {
         let run = lab.run(&lab.n1, &format!("check --from shop/client --disable-hook {hook}"));
         let causes: Vec<_> =

@@ -54,6 +54,16 @@ fn strict_rp_filter_with_the_way_back_elsewhere() {
 }
 
 #[test]
+fn rp_filter_looks_the_way_back_up_with_the_packets_mark() {
+    let lab = Lab::new();
+    lab.n2.sh("sysctl -qw net.ipv4.conf.all.rp_filter=1 net.ipv4.conf.all.src_valid_mark=1
+        ip route add default via 192.168.50.1 table 51; ip rule add fwmark 0x200 lookup 51
+        iptables -t mangle -A PREROUTING -i veth2 -j MARK --set-mark 0x200");
+    let said = ["src_valid_mark = 1", "default via 192.168.50.1 dev eth0 table 51", "fwmark 0x200"];
+    lab.trace(&lab.n2).finds(lab.call(&lab.caller, &API.v4(), ""), "rp_filter", &said);
+}
+
+#[test]
 fn a_backend_has_no_route_or_one_that_rejects() {
     let lab = Lab::new();
     for (kind, from, node, vip) in [
@@ -177,8 +187,12 @@ fn other_drops_give_the_kernels_reason_and_function() {
     lab.client.sh("sysctl -qw net.ipv4.ip_default_ttl=1 net.ipv6.conf.eth0.hop_limit=1");
     let [policy, ttl] = [(&lab.n2, &lab.caller, LOCAL), (&lab.n1, &lab.client, API)]
         .map(|(node, pod, vip)| (lab.trace(node), lab.call(pod, &vip.both(), "")));
-    policy.0.finds(policy.1, "kernel_drop", &["XFRM_POLICY in ip_forward"]);
-    ttl.0.finds(ttl.1, "kernel_drop", &["IP_INHDR in ip_forward"]);
+    policy.0.finds(policy.1, "kernel_drop", &["XFRM_POLICY in ip_forward", "ip xfrm policy"]);
+    ttl.0.finds(
+        ttl.1,
+        "kernel_drop",
+        &["IP_INHDR in ip_forward", "TTL has run out", "ip_default_ttl = 1 in pod shop/client"],
+    );
 }
 
 #[test]

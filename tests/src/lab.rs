@@ -83,6 +83,7 @@ impl Lab {
         plug(&outside, &fabric, 10);
         let (n1, n2) =
             (Node::new("n1", 1, proxy, &fabric), Node::new("n2", 2, Proxy::Nftables, &fabric));
+        n1.connect(&n2);
         let (client, web1) = (n1.pod("shop/client", 2), n1.pod("shop/web1", 3));
         let (caller, web2) = (n2.pod("shop/caller", 2), n2.pod("shop/web2", 3));
         let on_web2 = || vec![web2.backend.clone()];
@@ -158,6 +159,15 @@ impl Lab {
         self.write_cluster_file();
     }
 
+    /// Changes the cluster file alone, as when the proxies have yet to follow.
+    pub fn relist(&self, vip: Vip, endpoints: Vec<Backend>) {
+        let mut services = self.services.borrow_mut();
+        let service = services.iter_mut().find(|service| service.name == vip.0);
+        service.expect("a Service of the lab").endpoints = endpoints;
+        drop(services);
+        self.write_cluster_file();
+    }
+
     /// Lists a pod in the cluster file, whether or not it runs.
     pub fn list_pod(&self, backend: &Backend) {
         self.add_object(pod_object(backend));
@@ -169,6 +179,14 @@ impl Lab {
         plug(&namespace, &self.fabric, 13);
         self.list_third_node();
         Node { name: "n3", number: 3, namespace, proxy: Proxy::Nftables }
+    }
+
+    /// A third node that is like n2 and has a tunnel to n1, but has no Service rules.
+    pub fn third_node(&self) -> Node {
+        let node = Node::new("n3", 3, Proxy::Nftables, &self.fabric);
+        node.connect(&self.n1);
+        self.list_third_node();
+        node
     }
 
     /// Lists a third node, which does not run.
@@ -236,19 +254,13 @@ pub(crate) fn plug(host: &Namespace, fabric: &Namespace, number: u8) {
 
 impl Node {
     fn new(name: &'static str, number: u8, proxy: Proxy, fabric: &Namespace) -> Self {
-        let (namespace, peer) = (Namespace::new(), 3 - number);
+        let namespace = Namespace::new();
         namespace.set(FORWARDING);
         namespace.set("ipv4/conf/all/rp_filter=0 ipv4/conf/default/rp_filter=0");
         plug(&namespace, fabric, 10 + number);
-        namespace.sh(&format!("ip -batch - <<E
-            link add flannel.1 address 02:00:00:00:01:0{number} mtu 1450 up type vxlan id 1 dstport 8472 local 192.168.50.1{number} nolearning
+        namespace.ip(&format!("link add flannel.1 address 02:00:00:00:01:0{number} mtu 1450 up type vxlan id 1 dstport 8472 local 192.168.50.1{number} nolearning
             address add 10.244.{number}.0/32 dev flannel.1
-            address add fd44:{number}::/128 dev flannel.1
-            neigh add 10.244.{peer}.0 lladdr 02:00:00:00:01:0{peer} dev flannel.1
-            neigh add fd44:{peer}:: lladdr 02:00:00:00:01:0{peer} dev flannel.1
-            route add 10.244.{peer}.0/24 via 10.244.{peer}.0 dev flannel.1 onlink
-            route add fd44:{peer}::/64 via fd44:{peer}:: dev flannel.1 onlink\nE
-            bridge fdb add 02:00:00:00:01:0{peer} dev flannel.1 dst 192.168.50.1{peer}"));
+            address add fd44:{number}::/128 dev flannel.1"));
         if number == 1 {
             namespace.ip(
                 "link add cni0 address 02:00:00:00:02:01 mtu 1450 up type bridge mcast_snooping 0
@@ -258,6 +270,20 @@ impl Node {
             namespace.set("bridge/bridge-nf-call-iptables=1 bridge/bridge-nf-call-ip6tables=1");
         }
         Self { name, number, namespace, proxy }
+    }
+
+    /// Makes the tunnel between two nodes.
+    fn connect(&self, other: &Self) {
+        for (node, peer) in [(self, other.number), (other, self.number)] {
+            node.sh(&format!(
+                "ip -batch - <<E
+                neigh add 10.244.{peer}.0 lladdr 02:00:00:00:01:0{peer} dev flannel.1
+                neigh add fd44:{peer}:: lladdr 02:00:00:00:01:0{peer} dev flannel.1
+                route add 10.244.{peer}.0/24 via 10.244.{peer}.0 dev flannel.1 onlink
+                route add fd44:{peer}::/64 via fd44:{peer}:: dev flannel.1 onlink\nE
+                bridge fdb add 02:00:00:00:01:0{peer} dev flannel.1 dst 192.168.50.1{peer}"
+            ));
+        }
     }
 
     /// Starts a pod. It is in the cluster file only once [`Lab::list_pod`] has been told.

@@ -117,6 +117,13 @@ impl Tracer {
         }
     }
 
+    /// The verdict on what it has recorded until now.
+    pub fn recorded_so_far(&self) -> Run {
+        let mut report = Command::new(binary("viptrace"));
+        let output = report.args(["report", "-o", "json"]).arg(&self.recording).output();
+        Run::parse(&output.expect("viptrace runs").stdout)
+    }
+
     pub fn last_flow(&self) -> &Value {
         self.run.flows.values().next_back().expect("a flow")
     }
@@ -173,6 +180,8 @@ impl Tracer {
             self.run.lines,
             "the replay differs from the live run"
         );
+        let split = self.run.verdict["failed_split"].as_object().expect("a split").values();
+        assert_eq!(split.filter_map(Value::as_u64).sum::<u64>(), self.run.verdict["failed"]);
         Run { recording: self.recording, ..self.run }
     }
 
@@ -233,6 +242,13 @@ impl Run {
             let file = File::options().create(true).append(true).open(path);
             file.and_then(|mut file| writeln!(file, "{cause}{doubt}")).expect("a writable file");
         }
+    }
+
+    /// The last line of its verdict as text.
+    pub fn last_line(&self) -> String {
+        let report = Command::new(binary("viptrace")).arg("report").arg(&self.recording).output();
+        let text = String::from_utf8(report.expect("viptrace runs").stdout).expect("text");
+        text.lines().next_back().expect("a verdict").into()
     }
 
     #[track_caller]

@@ -50,6 +50,13 @@ pub mod tunnel {
     pub const IPIP: u8 = 3;
 }
 
+/// The parts of a fragmented IP packet, as values of [`Packet::fragment`]. Zero is a whole packet.
+pub mod fragment {
+    /// The fragment that has the ports.
+    pub const FIRST: u32 = 1;
+    pub const LATER: u32 = 2;
+}
+
 /// The innermost headers of a packet, and the tunnel around them if there is one.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -63,6 +70,10 @@ pub struct Packet {
     pub icmp_sender: Address,
     pub outer_src: Address,
     pub outer_dst: Address,
+    /// Which [`fragment`] this is, of the packet itself or of the tunnel's packet around it.
+    pub fragment: u32,
+    /// A number that all the fragments of one packet share, made from their IP id.
+    pub fragment_id: u32,
     /// The length from the start of the innermost IP header to the end of its payload.
     pub len: u16,
     /// The UDP destination port of a VXLAN or Geneve tunnel.

@@ -16,7 +16,7 @@ use network_types::{
 
 use crate::{
     key,
-    packet::{Packet, TCP, UDP, kind, mapped, tunnel},
+    packet::{Packet, TCP, UDP, fragment, kind, mapped, tunnel},
 };
 
 pub(crate) const ETHER_IPV4: u16 = 0x0800;
@@ -59,7 +59,7 @@ pub trait Bytes {
     /// Whether this reader uses direct packet access, and not a helper.
     ///
     /// The verifier needs bounds on an offset that is read directly. So with such a reader the
-    /// parser returns `None` for VLAN tags, IPv6 extension headers and ICMP.
+    /// parser returns `None` for VLAN tags, IPv6 extension headers, fragments and ICMP.
     const DIRECT: bool = false;
 
     /// Reads a `T` at `offset`, or returns `None` if that is past the readable bytes.
@@ -127,7 +127,7 @@ pub fn skip_ethernet<B: Bytes + ?Sized>(bytes: &B, offset: usize) -> Option<usiz
 /// Parses the IP packet at `offset` into a zeroed `packet`, looking inside one tunnel.
 ///
 /// Returns `None` for anything but TCP, UDP and ICMP errors about them, and for fragments after the
-/// first, which have no ports.
+/// first, which have no ports. For those it still sets [`Packet::fragment`] and the IP header's fields.
 #[inline(always)]
 pub fn parse<B: Bytes + ?Sized>(
     bytes: &B,
@@ -181,9 +181,11 @@ fn either_ip<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -
 
 #[inline(always)]
 fn ipv4<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> Option<usize> {
+    const MORE_FRAGMENTS_OR_OFFSET: u16 = 0x3fff;
     let header: Ipv4Hdr = bytes.load(offset)?;
     let header_len = usize::from(header.ihl());
-    if header_len < Ipv4Hdr::LEN || header.frag_offset() != 0 {
+    let is_fragment = u16::from_be_bytes(header.frags) & MORE_FRAGMENTS_OR_OFFSET != 0;
+    if header_len < Ipv4Hdr::LEN || (B::DIRECT && is_fragment) {
         return None;
     }
     packet.tuple.src = mapped(header.src_addr);
@@ -192,8 +194,26 @@ fn ipv4<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> Opt
     packet.key = header.id().into();
     packet.len = header.tot_len();
     packet.ttl = header.ttl;
-
+    if is_fragment {
+        // An IPv4 id has only 16 bits, so the addresses are mixed in.
+        let ends = u32::from_be_bytes(header.src_addr).rotate_left(24)
+            ^ u32::from_be_bytes(header.dst_addr).rotate_left(16);
+        packet.fragment_id = ends ^ u32::from(header.id());
+        if header.frag_offset() != 0 {
+            return later_fragment(offset + header_len, packet);
+        }
+        packet.fragment = hide_bounds::<B>(fragment::FIRST as usize) as u32;
+    }
     Some(offset + header_len)
+}
+
+/// Marks `packet` as a fragment after the first, whose headers end at `end`. Returns `None`, since
+/// there is no transport header to parse.
+#[inline(always)]
+fn later_fragment(end: usize, packet: &mut Packet) -> Option<usize> {
+    packet.fragment = fragment::LATER;
+    packet.end_headers_at(end);
+    None
 }
 
 #[inline(always)]
@@ -219,8 +239,15 @@ fn ipv6<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> Opt
         }
         let [following, len, high, low] = bytes.load::<[u8; 4]>(offset)?;
         offset += match next {
-            FRAGMENT if u16::from_be_bytes([high, low]) & FRAGMENT_OFFSET_MASK != 0 => return None,
-            FRAGMENT => 8,
+            FRAGMENT => {
+                packet.fragment_id = bytes.load(offset + 4)?;
+                if u16::from_be_bytes([high, low]) & FRAGMENT_OFFSET_MASK != 0 {
+                    return later_fragment(offset + 8, packet);
+                }
+                // The lowest bit says that more fragments follow.
+                packet.fragment = hide_bounds::<B>(usize::from(low & 1)) as u32 * fragment::FIRST;
+                8
+            }
             AUTHENTICATION => (usize::from(len) + 2) * 4,
             _ => (usize::from(len) + 1) * 8,
         };
@@ -332,7 +359,10 @@ fn icmp_error<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) 
     let (ttl, len) = (packet.ttl, packet.len);
     packet.icmp_sender = packet.tuple.src;
     packet.head = [type_, code, 0, 0, a, b, c, d];
-    let quoted = network(bytes, offset + size_of::<Icmpv4Hdr>(), packet)?;
+    let quoted = network(bytes, offset + size_of::<Icmpv4Hdr>(), packet);
+    // It may quote a fragment, and is not one itself.
+    packet.fragment = 0;
+    let quoted = quoted?;
     if !matches!(packet.tuple.protocol as u8, TCP | UDP) {
         return None;
     }

@@ -45,8 +45,8 @@ fn after_ethernet<B: Bytes + ?Sized>(bytes: &B, offset: usize) -> Option<usize> 
 
 /// Returns the protocol and offset of an IP packet's payload.
 ///
-/// A fragment after the first may be mistaken for a TCP segment. That is harmless, since neither is
-/// reported.
+/// A fragment after the first may be mistaken for a TCP segment. That is harmless, since the tc
+/// hooks report neither.
 #[inline(always)]
 fn after_ip<B: Bytes + ?Sized>(bytes: &B, offset: usize) -> Option<(u8, usize)> {
     const IPV4_WITHOUT_OPTIONS: u8 = 0x45;

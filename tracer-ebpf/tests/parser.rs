@@ -6,7 +6,7 @@ use etherparse::{IpHeaders, Ipv4Header, PacketBuilder, VlanId};
 use proptest::{prelude::*, test_runner::RngSeed};
 use tracer_ebpf::{
     key,
-    packet::{Packet, kind, mapped, tunnel},
+    packet::{Packet, fragment, kind, mapped, tunnel},
     parse::{AnyBitPattern, Bytes, TunnelPorts, parse, skip_ethernet},
     prefilter::is_data_or_ack,
 };
@@ -142,6 +142,26 @@ fn a_first_fragment_has_the_whole_datagrams_key_and_later_ones_are_left_out() {
     let with_flags = |flags: [u8; 2]| [&whole[..6], &flags, &whole[8..60]].concat();
     assert_eq!(key(&with_flags([0x20, 0])), key(&whole));
     assert_eq!(key(&with_flags([0, 5])), None);
+}
+
+#[test]
+fn all_fragments_of_a_datagram_share_an_id_and_say_which_they_are() {
+    let read = |bytes: &[u8]| {
+        let mut packet: Packet = zerocopy::FromZeros::new_zeroed();
+        tracer_ebpf::parse::parse(bytes, 0, &TunnelPorts::USUAL, &mut packet);
+        (packet.fragment, packet.fragment_id)
+    };
+    let whole = built!(PacketBuilder::ipv4(POD, VIP, 64).udp(5000, 53), &[7; 100]);
+    let v4 = |id, flags: [u8; 2]| [&whole[..5], &[id], &flags, &whole[8..60]].concat();
+    let v6 = |id, flags| ipv6_with(&[(44, &[0, 0, 0, flags, 0, 0, 0, id])]);
+    for [first, later, other] in
+        [[v4(9, [0x20, 0]), v4(9, [0, 5]), v4(8, [0, 5])], [v6(9, 1), v6(9, 8), v6(8, 8)]]
+    {
+        let (part, id) = read(&first);
+        assert_eq!((part, read(&later)), (fragment::FIRST, (fragment::LATER, id)));
+        assert_ne!(read(&other).1, id);
+    }
+    assert_eq!([read(&whole).0, read(&v6(9, 0)).0], [0, 0]);
 }
 
 #[test]

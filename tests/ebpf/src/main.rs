@@ -4,7 +4,7 @@
 
 use aya_ebpf::{
     Global,
-    bindings::{TC_ACT_OK, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action},
+    bindings::{TC_ACT_OK, TC_ACT_SHOT, TC_ACT_STOLEN, TC_ACT_UNSPEC, xdp_action},
     helpers::generated::{bpf_redirect_neigh, bpf_redirect_peer, bpf_xdp_load_bytes},
     macros::{cgroup_skb, cgroup_sock_addr, classifier, map, xdp},
     maps::Array,
@@ -81,6 +81,12 @@ fn lab_pass(ctx: TcContext) -> i32 {
 #[classifier]
 fn lab_drop(ctx: TcContext) -> i32 {
     if frame_matches(&ctx) { TC_ACT_SHOT } else { TC_ACT_OK }
+}
+
+/// Takes a packet away without a drop that the kernel would report.
+#[classifier]
+fn lab_steal(ctx: TcContext) -> i32 {
+    if frame_matches(&ctx) { TC_ACT_STOLEN } else { TC_ACT_OK }
 }
 
 /// A drop under the name of the program in which Cilium enforces egress policy.

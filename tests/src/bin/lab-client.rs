@@ -4,12 +4,14 @@
 //! the answer or `error:`.
 
 use std::{
-    io::{BufRead, BufReader, Read, Result, Write},
-    net::{SocketAddr, TcpStream, UdpSocket},
+    io::{BufRead, BufReader, IoSlice, Read, Result, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket},
+    os::fd::AsRawFd,
     time::{Duration, Instant},
 };
 
 use clap::Parser;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use simple_dns::{CLASS, Name, Packet, Question, TYPE};
 use socket2::{Domain, Socket, Type};
 
@@ -41,6 +43,12 @@ struct Options {
     /// Milliseconds to wait for an answer, or to stay after sending
     #[arg(long, default_value_t = 6000)]
     wait: u16,
+    /// Send from this port
+    #[arg(long)]
+    port: Option<u16>,
+    /// Send each datagram with a control message
+    #[arg(long)]
+    control: bool,
     /// End with a reset
     #[arg(long)]
     reset: bool,
@@ -51,6 +59,20 @@ impl Options {
         let mut message = self.say.clone().into_bytes();
         message.resize(self.size.max(message.len()), b'.');
         message
+    }
+
+    fn socket(&self, address: SocketAddr, kind: Type) -> Result<Socket> {
+        let socket = Socket::new(Domain::for_address(address), kind, None)?;
+        if let Some(port) = self.port {
+            let any: IpAddr = if address.is_ipv4() {
+                Ipv4Addr::UNSPECIFIED.into()
+            } else {
+                Ipv6Addr::UNSPECIFIED.into()
+            };
+            socket.set_reuse_address(true)?;
+            socket.bind(&SocketAddr::new(any, port).into())?;
+        }
+        Ok(socket)
     }
 
     fn wait(&self) -> Duration {
@@ -79,7 +101,7 @@ fn main() {
 }
 
 fn tcp(address: SocketAddr, options: &Options) -> Result<()> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    let socket = options.socket(address, Type::STREAM)?;
     socket.set_linger(options.reset.then_some(Duration::ZERO))?;
     socket.connect_timeout(&address.into(), options.wait())?;
     let mut stream = TcpStream::from(socket);
@@ -108,7 +130,7 @@ fn tcp(address: SocketAddr, options: &Options) -> Result<()> {
 }
 
 fn udp(address: SocketAddr, options: &Options) -> Result<()> {
-    let socket = UdpSocket::from(Socket::new(Domain::for_address(address), Type::DGRAM, None)?);
+    let socket = UdpSocket::from(options.socket(address, Type::DGRAM)?);
     if !options.unconnected {
         socket.connect(address)?;
     }
@@ -122,7 +144,9 @@ fn udp(address: SocketAddr, options: &Options) -> Result<()> {
         for message in &messages {
             // An ICMP error for an earlier datagram fails this call, and a resolver sends again.
             let send = || {
-                if options.unconnected {
+                if options.control {
+                    send_with_control(&socket, message, address)
+                } else if options.unconnected {
                     socket.send_to(message, address)
                 } else {
                     socket.send(message)
@@ -144,6 +168,22 @@ fn udp(address: SocketAddr, options: &Options) -> Result<()> {
         std::thread::sleep(PAUSE.saturating_sub(started.elapsed()));
     }
     if answered { Ok(()) } else { Err(std::io::ErrorKind::TimedOut.into()) }
+}
+
+/// Sends on a connected socket, with the TTL in a control message.
+fn send_with_control(socket: &UdpSocket, message: &[u8], address: SocketAddr) -> Result<usize> {
+    let ttl = if address.is_ipv4() {
+        ControlMessage::Ipv4Ttl(&64)
+    } else {
+        ControlMessage::Ipv6HopLimit(&64)
+    };
+    Ok(sendmsg::<()>(
+        socket.as_raw_fd(),
+        &[IoSlice::new(message)],
+        &[ttl],
+        MsgFlags::empty(),
+        None,
+    )?)
 }
 
 fn query(name: &str, kind: TYPE, id: u16) -> Vec<u8> {

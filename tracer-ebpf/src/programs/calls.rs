@@ -65,6 +65,10 @@ fn observe(ctx: &SockAddrContext, hook: u32, words: [u32; 4], level: CgroupLevel
     let cookie = unsafe { bpf_get_socket_cookie(ctx.as_ptr()) };
     let dst: Address = zerocopy::transmute!(words);
     let port = u16::from_be(field!(ctx.sock_addr, user_port) as u16);
+    // A connected socket that sends with control messages comes here with no address at all.
+    if hook == hook::SENDMSG && port == 0 {
+        return None;
+    }
     let address = words[0] ^ words[1].rotate_left(8) ^ words[2].rotate_left(16) ^ words[3];
     let this_call = u64::from(address) << 32 | u64::from(epoch() << 17 | 1 << 16 | u32::from(port));
     let seen_in_child = (level == CgroupLevel::Sub).into();

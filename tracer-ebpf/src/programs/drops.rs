@@ -11,7 +11,7 @@ use aya_ebpf::{
     programs::RawTracePointContext,
 };
 use tracer_ebpf::{
-    packet::Packet,
+    packet::{Packet, fragment},
     parse::{AnyBitPattern, Bytes, parse},
     record::{Drop, Header, hook},
 };
@@ -19,7 +19,7 @@ use zerocopy::FromZeros;
 
 use crate::{
     filter::Tracking,
-    follow,
+    follow, fragments,
     kernel::{KernelPtr, member, netns_of_device, netns_of_socket},
     maps::{
         DROPS, HARMLESS, NAMESPACES, PacketBytes, copied, count_by_key, emit_packet, header,
@@ -124,10 +124,12 @@ fn observe(ctx: &RawTracePointContext) -> Option<()> {
     }
 
     let mut packet = Packet::new_zeroed();
-    read_packet(skb, &mut packet).then_some(())?;
+    let is_whole = read_packet(skb, &mut packet);
+    (is_whole || (packet.fragment == fragment::LATER && fragments::identify_later(&mut packet)))
+        .then_some(())?;
     let socket = socket();
     let cookie = if socket.0 == 0 { 0 } else { member!(socket, sk_cookie) };
-    let tracking = follow::on_drop(&packet, cookie);
+    let tracking = if is_whole { follow::on_drop(&packet, cookie) } else { Tracking::Follow };
     (tracking != Tracking::Ignore).then(|| {
         let header = header(hook::DROP, netns, cookie, member!(device, dev_ifindex));
         report(ctx, &header, &packet, tracking)

@@ -10,7 +10,7 @@ use tracer_ebpf::{
 };
 
 use crate::{
-    backup,
+    backup, client_ports,
     filter::{self, Tracking},
     flood::{DropBuckets, hash_address},
     maps::{Epoch, epoch},
@@ -163,6 +163,9 @@ fn follow_new_tuple(packet: &Packet, point: HookPoint, socket: u64) -> Option<Fl
     }
     (!packet.can_start_flow() || admit(packet.key, point, &info, socket)).then(|| {
         follow_tuple(&packet.tuple, &info, packet.key, point, packet.len);
+        if packet.kind == kind::DATAGRAM {
+            client_ports::store(&packet.tuple);
+        }
         info
     })
 }
@@ -188,6 +191,14 @@ fn was_suppressed(key: u64) -> bool {
     KEYS.get(key).is_some_and(|entry| entry.value.suppressed_in == epoch())
 }
 
+/// Returns whether this is a SYN-ACK or RST that acknowledges a followed SYN. That holds whatever
+/// has become of its addresses, as between two steps of NAT or with direct server return.
+#[inline(always)]
+fn answers_followed_syn(packet: &Packet) -> bool {
+    matches!(packet.kind, kind::SYN_ACK | kind::RST)
+        && KEYS.get(key::syn_of_reply(packet.key)).is_some_and(|syn| syn.value.suppressed_in == 0)
+}
+
 /// Returns whether to report a packet at a tc or XDP hook, and updates its flow's state. It is not
 /// called for TCP data or ACKs.
 #[inline(never)]
@@ -201,6 +212,7 @@ pub fn on_packet(packet: &Packet, point: HookPoint, socket: u64) -> Tracking {
     let Some(slot) = followed_flow(id).filter(is_current) else {
         return match follow_new_tuple(packet, point, socket) {
             Some(info) => Tracking::from_dns_flag(info.dns),
+            None if answers_followed_syn(packet) => Tracking::Follow,
             None if !matches!(packet.kind, kind::RST | kind::FIN | kind::ICMP_ERROR) => {
                 Tracking::Ignore
             }
@@ -229,6 +241,8 @@ pub fn on_packet(packet: &Packet, point: HookPoint, socket: u64) -> Tracking {
             KEYS.get_unspilled(key::syn_of_reply(packet.key)).into_iter().for_each(Slot::release)
         }
         kind::FIN | kind::RST => slot.release(),
+        // NAT rewrites the tuple that it quotes, perhaps to one that no hook has seen.
+        kind::ICMP_ERROR => follow_key(packet.key, point, &info),
         _ => {}
     }
     Tracking::from_dns_flag(info.dns)
@@ -264,7 +278,11 @@ pub fn on_drop(packet: &Packet, socket: u64) -> Tracking {
                 .then(|| flow_info(&packet.tuple, 0))
         }),
     };
-    let Some(info) = info else { return Tracking::Ignore };
+    let Some(info) = info else {
+        let is_reply = answers_followed_syn(packet)
+            || (packet.kind == kind::DATAGRAM && client_ports::wants_drop(&packet.tuple));
+        return if is_reply { Tracking::Follow } else { Tracking::Ignore };
+    };
     if packet.can_start_flow() {
         info.buckets.add_drop();
     }

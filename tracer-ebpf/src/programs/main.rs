@@ -5,10 +5,12 @@
 
 mod backup;
 mod calls;
+mod client_ports;
 mod drops;
 mod filter;
 mod flood;
 mod follow;
+mod fragments;
 mod kernel;
 mod maps;
 mod sockets;

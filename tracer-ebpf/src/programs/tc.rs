@@ -9,7 +9,7 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use tracer_ebpf::{
-    packet::{Packet, kind},
+    packet::{Packet, fragment, kind},
     parse::{AnyBitPattern, Bytes, parse, skip_ethernet},
     prefilter::is_data_or_ack,
     record::{Sighting, hook},
@@ -18,7 +18,7 @@ use zerocopy::FromZeros;
 
 use crate::{
     filter::Tracking,
-    follow,
+    follow, fragments,
     kernel::field,
     maps::{PacketBytes, emit_packet, header, setting},
     state::HookPoint,
@@ -130,6 +130,9 @@ fn observe(ctx: &TcContext, hook: u32, ethernet: bool) -> Option<()> {
     let tracking = follow::on_packet(packet, point, socket);
     (tracking != Tracking::Ignore).then_some(())?;
     report(ctx, packet, &HookContext { socket, hook, dns: tracking.dns(), ethernet });
+    if packet.fragment == fragment::FIRST && packet.kind == kind::DATAGRAM {
+        fragments::store_first(packet);
+    }
     if setting!(logs) != 0 {
         log(ctx, hook, packet.key);
     }

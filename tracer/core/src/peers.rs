@@ -11,7 +11,7 @@ use crate::{
         silence::{ClockMatch, Departure, LostBetweenNodes},
     },
     flows::{Client, Direction, Flow, Hop, Path},
-    judge::Judgement,
+    judge::{Excuse, Judgement},
     model::{
         cause::{Cause, Scope, Sign},
         host::Role,
@@ -165,15 +165,18 @@ impl Peers {
                 self.0.iter().filter(|_| silent).find_map(|peer| peer.missed(flow, exit, world))
             }
         };
-        let Some(diagnosis) = diagnosis else {
+        // That the packets never arrive does not clear a node that is cut off from every peer.
+        let is_isolated = report.cause == Some(Cause::NodeIsolated);
+        let Some(diagnosis) = diagnosis.filter(|new| !(is_isolated && is_silence(new.cause)))
+        else {
             return Judgement { report: Arc::new(report), ..judgement };
         };
         report.cause = Some(diagnosis.cause);
-        let ignored = flow.ignores(diagnosis.cause, world);
+        let excuse = flow.ignores(diagnosis.cause, world).then_some(Excuse::Ignored);
         Judgement {
             report: Arc::new(report),
             diagnosis: Some(Arc::new(diagnosis)),
-            ignored,
+            excuse,
             ..judgement
         }
     }
@@ -205,7 +208,8 @@ impl Peer {
         let cause = there
             .diagnosis
             .as_deref()
-            .filter(|d| there.report.outcome.is_failure() && !is_silence(d.cause));
+            .filter(|d| d.scope != Scope::Unknown && !is_silence(d.cause))
+            .filter(|_| there.report.outcome.is_failure());
         if let Some(diagnosis) = cause {
             report.outcome = there.report.outcome;
             let source =

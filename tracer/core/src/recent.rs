@@ -38,6 +38,17 @@ impl<K: Hash + Eq, V, const CAPACITY: usize> Recent<K, V, CAPACITY> {
         self.young.insert(key, value);
     }
 
+    /// The value for a key, which is renewed, or a new default one.
+    pub fn entry(&mut self, key: K) -> &mut V
+    where
+        V: Default,
+    {
+        if self.young.len() >= CAPACITY {
+            self.age();
+        }
+        self.young.entry(key).or_insert_with_key(|key| self.old.remove(key).unwrap_or_default())
+    }
+
     pub fn remove(&mut self, key: &K) -> Option<V> {
         let old = (!self.old.is_empty()).then(|| self.old.remove(key)).flatten();
         self.young.remove(key).or(old)

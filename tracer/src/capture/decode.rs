@@ -9,8 +9,8 @@ use tracer_core::model::{
     net::{IfIndex, Mac, NetnsId, PacketKey, Protocol, SocketId, Time, Tuple},
     observation::{Call, Observation, SocketEvent, SocketStep, Syscall},
     packet::{
-        Captured, Dns, Drop, Frame, Icmp, Kind, Packet, Point, ResponseCode, Sighting, Tunnel,
-        TunnelKind,
+        Captured, Dns, Drop, Fragment, Frame, Icmp, Kind, Packet, Point, ResponseCode, Sighting,
+        Tunnel, TunnelKind,
     },
 };
 use tracer_ebpf::{
@@ -185,6 +185,11 @@ fn packet(packet: &wire::Packet, is_dns: bool) -> Option<Packet> {
         len: packet.len,
         ttl: packet.ttl,
         tunnel,
+        fragment: match packet.fragment {
+            wire::fragment::FIRST => Some(Fragment::First),
+            wire::fragment::LATER => Some(Fragment::Later),
+            _ => None,
+        },
     })
 }
 

@@ -163,7 +163,7 @@ fn targets(filter: &Filter, cluster: &Cluster, host: &Host) -> Vec<(Ipv6Net, u16
             targets.extend([(mapped(*net), port.unwrap_or(ANY_PORT))])
         }
         Some(Destination::Service(..)) => {}
-        None if cluster.knows_services() => {
+        None if cluster.knows_services() && !filter.names_a_client() => {
             targets.extend(ranges.map(|net| (mapped(*net), ANY_PORT)));
             targets.extend(
                 host.addresses.iter().map(|address| (mapped(address.net.addr()), DNS_PORT)),

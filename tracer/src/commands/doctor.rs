@@ -93,7 +93,7 @@ impl DoctorReport {
         self.add("BTF", Ok(node.config.capture.btf.display().to_string()));
         let cluster = Cluster::new(node.first_cluster.state.clone());
         for observation in node.start().await? {
-            if let Observation::Blind(sentence) = observation {
+            if let Observation::Blind(sentence) | Observation::Impaired(sentence) = observation {
                 self.not_seen.push(sentence);
             }
         }

@@ -15,7 +15,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{ArgAction, Parser, Subcommand};
-use tracer_core::model::report::{Status, Verdict};
+use tracer_core::model::{
+    cause::Cause,
+    report::{Status, Verdict},
+};
 
 /// Follows packets from pods to Service VIPs, and says why they fail.
 #[derive(Parser)]
@@ -81,9 +84,10 @@ impl Exit {
         }
     }
 
-    /// The status of a run for which any finding is a fault.
+    /// The status of a run for which any finding that names a cause is a fault.
     fn by_findings(verdict: &Verdict) -> Self {
-        if verdict.findings.is_empty() { Self::by_status(verdict.status) } else { Self::Fault }
+        let has_cause = verdict.findings.iter().any(|finding| finding.cause != Cause::Unexplained);
+        if has_cause { Self::Fault } else { Self::by_status(verdict.status) }
     }
 
     /// The status of a run for which only the node's own faults count.

@@ -10,8 +10,8 @@ use tracer_core::model::{
 };
 
 use super::{
-    conntrack, firewall::Firewalls, netlink::Netlink, netns::Namespaces, programs, routes, sockets,
-    traffic_control,
+    conntrack, firewall::Firewalls, links, netlink::Netlink, netns::Namespaces, ports, programs,
+    routes, sockets, traffic_control,
 };
 use crate::background;
 
@@ -80,11 +80,21 @@ impl Answerer {
             Query::NeighborOf(question) => {
                 Answer::NeighborOf(routes::neighbor(&route_socket(question.netns)?, question)?)
             }
-            Query::Setting(question) => {
-                match fs::read_to_string(format!("/proc/sys/{}", question.path)) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => Answer::Absent,
-                    text => Answer::Setting(text?.trim().parse()?),
-                }
+            Query::Setting(question) => match setting(&question.path)? {
+                Some(text) => Answer::Setting(text.parse()?),
+                None => Answer::Absent,
+            },
+            Query::SettingIn(question) => (self.namespaces)
+                .enter(question.netns, || setting(&question.path))?
+                .map_or(Answer::Absent, Answer::SettingIn),
+            Query::PodLinks(question) => {
+                Answer::PodLinks(links::pod_links(&route_socket(question.netns)?)?)
+            }
+            Query::LocalPorts(question) => Answer::LocalPorts(
+                self.namespaces.enter(question.netns, || ports::port_use(question))?,
+            ),
+            Query::TunnelPeer(question) => {
+                Answer::TunnelPeer(routes::tunnel_peer(&Netlink::route()?, question)?)
             }
             Query::Conntrack(question) => Answer::Conntrack(conntrack::entry(question.tuple)?),
             Query::Listeners(question) => Answer::Listeners(
@@ -96,5 +106,13 @@ impl Answerer {
             Query::Qdiscs(question) => Answer::Qdiscs(traffic_control::qdiscs(question.link)?),
             Query::Firewall(_) => anyhow::bail!("a ruleset is read by other processes"),
         })
+    }
+}
+
+/// A sysctl of the calling thread's namespace. None if there is no such sysctl.
+fn setting(path: &str) -> io::Result<Option<String>> {
+    match fs::read_to_string(format!("/proc/sys/{path}")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        text => Ok(Some(text?.trim().replace('\t', " "))),
     }
 }

@@ -1,8 +1,16 @@
 //! Connection tracking entries.
 
-use std::{io, net::SocketAddr, ops::ControlFlow, path::Path};
+use std::{
+    collections::BTreeSet,
+    io,
+    net::SocketAddr,
+    ops::ControlFlow,
+    path::Path,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
-use netlink_packet_core::NLM_F_DUMP;
+use netlink_packet_core::{DefaultNla, NLM_F_DUMP, Nla};
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
     conntrack::{
@@ -18,10 +26,20 @@ use tracer_core::model::{
 
 use super::netlink::{Netlink, attribute};
 
-/// The most entries that are read at start. A fuller table would delay the run more than its
+/// The most entries that are read in one go. A fuller table would delay the run more than its
 /// entries help.
 const MOST_READ: usize = 100_000;
+/// Conntrack's states for a handshake that has had no answer, and for an open connection.
+const TCP_SYN_SENT: u8 = 1;
 const TCP_ESTABLISHED: u8 = 3;
+/// The attributes for an entry's zone, and for a zone that applies to one direction only.
+const CTA_ZONE: u16 = 18;
+const CTA_TUPLE_ZONE: u16 = 3;
+/// The table is read for new zones at most this often, and for at most a tenth of the time.
+const REREAD_ZONES: Duration = Duration::from_secs(1);
+
+/// The zones that had entries when the table was last read, and when it may be read again.
+static ZONES: Mutex<(BTreeSet<u16>, Option<Instant>)> = Mutex::new((BTreeSet::new(), None));
 
 /// Whether conntrack is loaded. A query would make the kernel load it on a node that does without
 /// it.
@@ -33,10 +51,44 @@ fn request(family: NetfilterProtoFamily, attributes: Vec<ConntrackAttribute>) ->
     NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), ConntrackMessage::Get(attributes))
 }
 
+/// Finds an entry in any zone. The kernel looks in one at a time.
 pub fn entry(tuple: Tuple) -> io::Result<Option<Connection>> {
     if !is_loaded() {
         return Ok(None);
     }
+    let netlink = Netlink::open(NETLINK_NETFILTER)?;
+    if let Some(entry) = entry_in(&netlink, tuple, 0)? {
+        return Ok(Some(entry));
+    }
+    zones()?.into_iter().find_map(|zone| entry_in(&netlink, tuple, zone).transpose()).transpose()
+}
+
+/// The zones in use, apart from the default one.
+fn zones() -> io::Result<BTreeSet<u16>> {
+    let (zones, next_reading) = &mut *ZONES.lock().expect("no holder of this lock panics");
+    let began = Instant::now();
+    if next_reading.is_none_or(|time| time <= began) {
+        let mut found = BTreeSet::new();
+        for_each_entry(|list| found.extend(zone(list)))?;
+        (*zones, *next_reading) = (found, Some(began + REREAD_ZONES.max(10 * began.elapsed())));
+    }
+    Ok(zones.clone())
+}
+
+fn zone(list: &[ConntrackAttribute]) -> Option<u16> {
+    let of_entry = list.iter().find_map(|attribute| match attribute {
+        ConntrackAttribute::Other(other) if other.kind() == CTA_ZONE => Some(other),
+        _ => None,
+    });
+    let original = attribute!(list, ConntrackAttribute::CtaTupleOrig(parts) => parts)?;
+    let of_tuple = attribute!(original, conntrack::Tuple::Other(other) => other);
+    let zone = of_entry.or(of_tuple.filter(|other| other.kind() == CTA_TUPLE_ZONE))?;
+    let mut bytes = [0; 2];
+    (zone.value_len() == bytes.len()).then(|| zone.emit_value(&mut bytes))?;
+    Some(u16::from_be_bytes(bytes))
+}
+
+fn entry_in(netlink: &Netlink, tuple: Tuple, zone: u16) -> io::Result<Option<Connection>> {
     let Tuple { proto, src, dst } = tuple;
     let protocol =
         if proto == Protocol::Tcp { conntrack::Protocol::Tcp } else { conntrack::Protocol::Udp };
@@ -53,29 +105,38 @@ pub fn entry(tuple: Tuple) -> io::Result<Option<Connection>> {
     ]);
     let family =
         if dst.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
-    match Netlink::open(NETLINK_NETFILTER)?.get(request(family, vec![key])) {
+    // A kernel that was built without zones refuses the attribute.
+    let zone = (zone != 0).then(|| DefaultNla::new(CTA_ZONE, zone.to_be_bytes().into()));
+    let list = [key].into_iter().chain(zone.map(ConntrackAttribute::Other)).collect();
+    match netlink.get(request(family, list)) {
         Ok(reply) => Ok(connection(attributes(&reply))),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error),
     }
 }
 
-/// The open connections that `wanted` accepts.
+/// The open connections and unanswered handshakes that `wanted` accepts.
 pub fn open_connections(wanted: impl Fn(&Connection) -> bool) -> io::Result<Vec<Connection>> {
-    let (mut found, mut read) = (Vec::new(), 0);
+    let mut found = Vec::new();
     if is_loaded() {
-        let all = request(NetfilterProtoFamily::Unspec, Vec::new());
-        Netlink::open(NETLINK_NETFILTER)?.exchange(all, NLM_F_DUMP, |reply| {
-            let list = attributes(&reply);
+        for_each_entry(|list| {
             let info = attribute!(list, ConntrackAttribute::CtaProtoInfo(info) => info);
             let tcp = info.and_then(|info| attribute!(info, ProtoInfo::TCP(tcp) => tcp));
-            let open = tcp.is_none_or(|tcp| tcp.contains(&ProtoInfoTCP::State(TCP_ESTABLISHED)));
-            found.extend(connection(list).filter(|connection| open && wanted(connection)));
-            read += 1;
-            if read < MOST_READ { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            let state = tcp.and_then(|tcp| attribute!(tcp, ProtoInfoTCP::State(state) => *state));
+            let is_open = matches!(state, None | Some(TCP_SYN_SENT | TCP_ESTABLISHED));
+            found.extend(connection(list).filter(|connection| is_open && wanted(connection)));
         })?;
     }
     Ok(found)
+}
+
+fn for_each_entry(mut each: impl FnMut(&[ConntrackAttribute])) -> io::Result<()> {
+    let (all, mut read) = (request(NetfilterProtoFamily::Unspec, Vec::new()), 0);
+    Netlink::open(NETLINK_NETFILTER)?.exchange(all, NLM_F_DUMP, |reply| {
+        each(attributes(&reply));
+        read += 1;
+        if read < MOST_READ { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })
 }
 
 fn attributes(message: &NetfilterMessage) -> &[ConntrackAttribute] {

@@ -14,6 +14,7 @@ use netlink_packet_route::{
 use tracer_core::model::{
     host::{Address, Link, Role},
     net::{IfIndex, Mac},
+    query::PodLink,
 };
 
 use super::netlink::{Netlink, attribute};
@@ -97,6 +98,16 @@ pub fn addresses(netlink: &Netlink, with_link_local: bool) -> io::Result<Vec<Add
         (!ip.is_loopback() && (with_link_local || !link_local))
             .then_some(Address { net, link: IfIndex(message.header.index) })
     })
+}
+
+/// The interfaces of a pod's namespace, each with its addresses.
+pub fn pod_links(netlink: &Netlink) -> io::Result<Vec<PodLink>> {
+    let all = addresses(netlink, false)?;
+    let describe = |RawLink { link: Link { index, name, kind, .. }, .. }| {
+        let own = all.iter().filter(|address| address.link == index);
+        PodLink { index, name, kind, addresses: own.map(|address| address.net.addr()).collect() }
+    };
+    Ok(links(netlink)?.into_iter().map(describe).collect())
 }
 
 /// The UDP ports of the node's VXLAN devices.

@@ -8,15 +8,15 @@ use std::{
 use ipnet::IpNet;
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
-    neighbour::{NeighbourAttribute, NeighbourMessage, NeighbourState},
+    neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
     route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteType, RouteVia},
     rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
 };
 use nix::errno::Errno;
 use tracer_core::model::{
     host::{Route, RouteKind, RoutingRule, table_name},
-    net::{Family, IfIndex},
-    query::{Neighbor, NeighborOf, RouteError, RouteTo},
+    net::{Family, IfIndex, Mac},
+    query::{Neighbor, NeighborOf, RouteError, RouteTo, TunnelPeer},
 };
 
 use super::{
@@ -120,12 +120,18 @@ pub fn rules(netlink: &Netlink) -> io::Result<Vec<RoutingRule>> {
             attribute!(list, RuleAttribute::Table(table) => *table).unwrap_or(header.table.into());
         let table = (header.action == RuleAction::ToTable).then_some(table);
         let inverted = header.flags.contains(RuleFlags::Invert);
+        let mask = attribute!(list, RuleAttribute::FwMask(mask) => *mask);
+        let mark = attribute!(list, RuleAttribute::FwMark(mark) => *mark).or(mask.and(Some(0)));
+        let mark = mark.map(|mark| (mark, mask.unwrap_or(u32::MAX)));
         let words = [
             Some(format!("{priority}:")),
             inverted.then(|| "not".into()),
             Some(format!("from {}", from.map_or("all".into(), |net| net.to_string()))),
             to.map(|net| format!("to {net}")),
-            attribute!(list, RuleAttribute::FwMark(mark) => format!("fwmark {mark:#x}")),
+            mark.map(|(mark, mask)| match mask {
+                u32::MAX => format!("fwmark {mark:#x}"),
+                _ => format!("fwmark {mark:#x}/{mask:#x}"),
+            }),
             attribute!(list, RuleAttribute::Iifname(name) => format!("iif {name}")),
             Some(table.map_or(format!("{:?}", header.action).to_lowercase(), |t| {
                 format!("lookup {}", table_name(t))
@@ -142,6 +148,7 @@ pub fn rules(netlink: &Netlink) -> io::Result<Vec<RoutingRule>> {
                 RuleAction::Blackhole | RuleAction::Unreachable | RuleAction::Prohibit
             ),
             text: itertools::join(words.into_iter().flatten(), " "),
+            mark: mark.filter(|_| !inverted),
         })
     })
 }
@@ -155,12 +162,11 @@ pub fn look_up(netlink: &Netlink, question: &RouteTo) -> io::Result<Result<Route
     request.header.destination_prefix_length = full_length;
     request.attributes =
         vec![RouteAttribute::Destination(question.dst.into()), RouteAttribute::Mark(question.mark)];
-    if let Some((src, link)) = question.forwarded {
+    if let Some(src) = question.forwarded.map(|(src, _)| src).or(question.source) {
         request.header.source_prefix_length = full_length;
-        request
-            .attributes
-            .extend([RouteAttribute::Source(src.into()), RouteAttribute::Iif(link.0)]);
+        request.attributes.push(RouteAttribute::Source(src.into()));
     }
+    request.attributes.extend(question.forwarded.map(|(_, link)| RouteAttribute::Iif(link.0)));
     let mut ask = |flags: RouteFlags| {
         request.header.flags = flags;
         let routes = next_hops(netlink.get(Message::GetRoute(request.clone()))?);
@@ -205,4 +211,22 @@ pub fn neighbor(netlink: &Netlink, question: &NeighborOf) -> io::Result<Option<N
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => Ok(None),
     }
+}
+
+/// The peer in a VXLAN device's FDB entry for a MAC, or else in its default entry.
+pub fn tunnel_peer(netlink: &Netlink, question: &TunnelPeer) -> io::Result<Option<IpAddr>> {
+    let mut request = NeighbourMessage::default();
+    request.header.family = AddressFamily::Bridge;
+    let entries = netlink.dump(Message::GetNeighbour(request), |reply| {
+        let Message::NewNeighbour(NeighbourMessage { header, attributes, .. }) = reply else {
+            return None;
+        };
+        let mac = attribute!(attributes, NeighbourAttribute::LinkLayerAddress(bytes) => mac(bytes))??;
+        let bytes = attribute!(attributes, NeighbourAttribute::Destination(NeighbourAddress::Other(bytes)) => &bytes[..])?;
+        let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+        let peer = v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()?;
+        (header.ifindex == question.link.0).then_some((mac, peer))
+    })?;
+    let entry_for = |wanted: Mac| entries.iter().find(|(mac, _)| *mac == wanted);
+    Ok(entry_for(question.mac).or(entry_for(Mac::default())).map(|(_, peer)| *peer))
 }

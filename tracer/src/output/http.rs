@@ -18,12 +18,11 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use prometheus::{Registry, TextEncoder};
 use socket2::{Domain, Socket, Type};
 use tokio::{net::TcpListener, sync::watch, task::JoinHandle};
-use tracer_core::model::report::Verdict;
+use tracer_core::model::report::{Status, Verdict};
 
-use super::Line;
+use super::{Line, metrics::MetricsPage};
 use crate::background;
 
 const HEAD_BYTES: usize = 8 << 10;
@@ -32,8 +31,9 @@ const CONNECTION_TIME: Duration = Duration::from_secs(15);
 /// The most connections that are open at once. Past it the oldest is closed, so that idle
 /// connections cannot keep a liveness probe out.
 const CONNECTIONS: usize = 64;
-/// The time without a verdict after which the main loop is taken to hang. It gives one every
-/// second.
+/// The age at which a verdict is served as `unknown`. The main loop gives one every second.
+const STALE: Duration = Duration::from_secs(10);
+/// The time without a verdict after which the main loop is taken to hang.
 const HUNG: Duration = Duration::from_secs(120);
 const TEXT: &str = "text/plain; charset=utf-8";
 
@@ -49,7 +49,7 @@ pub struct LatestVerdict {
 pub fn serve(
     address: SocketAddr,
     latest: watch::Receiver<LatestVerdict>,
-    metrics: Registry,
+    metrics: MetricsPage,
 ) -> Result<SocketAddr> {
     let listener = listen(address).with_context(|| {
         format!("cannot listen on {address}; choose another address with --listen")
@@ -107,13 +107,14 @@ fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 fn answer(
     request: &Request<impl Body>,
     latest: &LatestVerdict,
-    metrics: &Registry,
+    metrics: &MetricsPage,
 ) -> Response<Full<Bytes>> {
     let text = |status, words: &str| (status, TEXT, format!("{words}\n"));
     let encoded = |kind, result: Result<String>| match result {
         Ok(body) => (StatusCode::OK, kind, body),
         Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
     };
+    let age = latest.posted.elapsed();
     let (status, kind, body) = match (request.uri().path(), &latest.verdict) {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD")
@@ -121,21 +122,21 @@ fn answer(
         _ if !request.body().is_end_stream() => {
             text(StatusCode::PAYLOAD_TOO_LARGE, "a request takes no body")
         }
-        // What a hung loop last said may be long out of date.
-        ("/healthz" | "/readyz" | "/v1/verdict" | "/metrics", _)
-            if latest.posted.elapsed() > HUNG =>
-        {
+        ("/healthz" | "/readyz", _) if age > HUNG => {
             text(StatusCode::SERVICE_UNAVAILABLE, "the main loop hangs")
         }
         ("/healthz", _) | ("/readyz", Some(_)) => text(StatusCode::OK, "ok"),
         ("/readyz" | "/v1/verdict", None) => text(StatusCode::SERVICE_UNAVAILABLE, "starting"),
         ("/v1/verdict", Some(verdict)) => {
-            let line = serde_json::to_string(&Line::Verdict(verdict));
+            let stale = (age > STALE).then(|| out_of_date(verdict, age));
+            let line = serde_json::to_string(&Line::Verdict(stale.as_ref().unwrap_or(verdict)));
             encoded("application/json", line.map(|line| line + "\n").map_err(Into::into))
         }
         ("/metrics", _) => {
-            let page = TextEncoder::new().encode_to_string(&metrics.gather());
-            encoded(prometheus::TEXT_FORMAT, page.map_err(Into::into))
+            if age > STALE {
+                metrics.set_status(Status::Unknown);
+            }
+            encoded(prometheus::TEXT_FORMAT, metrics.text())
         }
         _ => text(
             StatusCode::NOT_FOUND,
@@ -149,4 +150,38 @@ fn answer(
         .header(header::ALLOW, "GET, HEAD")
         .body(body.into())
         .expect("these headers are valid")
+}
+
+fn out_of_date(last: &Verdict, age: Duration) -> Verdict {
+    let (seconds, Verdict { status, summary, .. }) = (age.as_secs(), last);
+    let summary =
+        format!("the verdict has not been renewed for {seconds} s; it was {status}: {summary}");
+    Verdict { status: Status::Unknown, summary, ..last.clone() }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::{BodyExt, Empty};
+
+    use super::{super::metrics::Metrics, *};
+
+    #[tokio::test]
+    async fn a_verdict_that_is_not_renewed_is_served_as_unknown() {
+        let healthy =
+            Verdict { status: Status::Healthy, ..tracer_core::Engine::default().verdict() };
+        for (age, status) in [(Duration::ZERO, "healthy"), (STALE * 2, "unknown")] {
+            let (verdict, posted) = (Some(Arc::new(healthy.clone())), Instant::now() - age);
+            let page = Metrics::new().unwrap().page;
+            page.set_status(Status::Healthy);
+            for (route, said) in [
+                ("/v1/verdict", format!(r#""status":"{status}""#)),
+                ("/metrics", format!(r#"viptrace_status{{status="{status}"}} 1"#)),
+            ] {
+                let request = Request::get(route).body(Empty::<Bytes>::new()).unwrap();
+                let latest = LatestVerdict { verdict: verdict.clone(), posted };
+                let body = answer(&request, &latest, &page).collect().await.unwrap().to_bytes();
+                assert!(String::from_utf8_lossy(&body).contains(&said), "{body:?}");
+            }
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::Result;
 use prometheus::{
     GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry,
-    core::Collector, exponential_buckets,
+    TextEncoder, core::Collector, exponential_buckets,
 };
 use strum::VariantArray;
 use tracer_core::model::{
@@ -17,9 +17,27 @@ use tracer_core::model::{
 const DROP_REASONS: usize = 100;
 const SERVICES_NAMED: usize = 40;
 
-pub struct Metrics {
-    pub registry: Registry,
+/// The part of the metrics that the HTTP server has.
+#[derive(Clone)]
+pub struct MetricsPage {
+    registry: Registry,
     status: IntGaugeVec,
+}
+
+impl MetricsPage {
+    pub fn set_status(&self, now: Status) {
+        for status in Status::VARIANTS {
+            self.status.with_label_values(&[status.to_string()]).set((*status == now).into());
+        }
+    }
+
+    pub fn text(&self) -> Result<String> {
+        Ok(TextEncoder::new().encode_to_string(&self.registry.gather())?)
+    }
+}
+
+pub struct Metrics {
+    pub page: MetricsPage,
     findings: IntGaugeVec,
     flows: IntCounterVec,
     drops: IntCounterVec,
@@ -57,12 +75,9 @@ impl Metrics {
         );
         let state_age =
             Opts::new("cluster_state_age_seconds", "Zero while cluster state is current.");
+        let status =
+            gauges("status", "One for the node's status, zero for the others.", &["status"])?;
         let metrics = Self {
-            status: gauges(
-                "status",
-                "One for the node's status, zero for the others.",
-                &["status"],
-            )?,
             findings: gauges(
                 "finding_flows",
                 "Flows in the window behind each finding that is raised.",
@@ -91,17 +106,11 @@ impl Metrics {
             state_age: listed(&registry, GaugeVec::new(state_age, &[]))?,
             reasons: BTreeMap::new(),
             finding_labels: Vec::new(),
-            registry,
+            page: MetricsPage { registry, status },
         };
-        metrics.set_status(Status::Unknown);
+        metrics.page.set_status(Status::Unknown);
         metrics.flows.with_label_values(&["delivered", ""]);
         Ok(metrics)
-    }
-
-    fn set_status(&self, now: Status) {
-        for status in Status::VARIANTS {
-            self.status.with_label_values(&[status.to_string()]).set((*status == now).into());
-        }
     }
 
     pub fn set_hooks(&self, attached: &[Hook]) {
@@ -126,7 +135,7 @@ impl Metrics {
         MonitorStatus { verdict, lost, .. }: &MonitorStatus,
         state_age: Option<u64>,
     ) {
-        self.set_status(verdict.status);
+        self.page.set_status(verdict.status);
         self.lost.inc_by(lost.saturating_sub(self.lost.get()));
         match state_age {
             Some(age) => self.state_age.with_label_values::<&str>(&[]).set(age as f64),

@@ -68,6 +68,9 @@ pub fn verdict(verdict: &Verdict) -> String {
             ),
         );
     }
+    if verdict.failed > verdict.failed_split.in_finding {
+        page.labelled("failed", &format!("{} flows: {}", verdict.failed, verdict.failed_split));
+    }
     if !verdict.probed_from.is_empty() {
         page.labelled("probes", &format!("from {}", verdict.probed_from.join(", ")));
     }
@@ -82,13 +85,20 @@ pub fn verdict(verdict: &Verdict) -> String {
         page.labelled("not seen", cut.as_ref().unwrap_or(note));
     }
     page.gap();
-    let word = format!("{}: {}", verdict.node, verdict.status.to_string().to_uppercase());
+    // A sound node is not the news while its flows fail.
+    let (style, word) = match verdict.status {
+        Status::Healthy if verdict.findings.iter().any(|finding| !finding.retried) => {
+            (coloured(AnsiColor::Yellow), "FLOWS FAILED".into())
+        }
+        status => (status_style(status), status.to_string().to_uppercase()),
+    };
+    let word = format!("{}: {word}", verdict.node);
     let tail = format!(
         "({}, {} events lost)",
         nanos(verdict.window_ns.unwrap_or(u64::MAX).min(verdict.duration_ns)),
         verdict.lost
     );
-    page.last_line(status_style(verdict.status), &word, &format!("{}  {tail}", verdict.summary));
+    page.last_line(style, &word, &format!("{}  {tail}", verdict.summary));
     page.finish()
 }
 
@@ -202,7 +212,8 @@ fn hops(page: &mut Page, flow: &FlowReport) {
     flow.hops.iter().take(HOP_LINES).for_each(|hop| add(hop, false));
     flow.reply.last().into_iter().for_each(|hop| add(hop, true));
     if let Some(drop) = &flow.drop {
-        let what = [&drop.reason, &drop.function].into_iter().flatten().join(" in ");
+        let part = if drop.later_fragment { ", a later fragment" } else { "" };
+        let what = [&drop.reason, &drop.function].into_iter().flatten().join(" in ") + part;
         rows.push((
             lead + drop.ns,
             drop.node.iter().map(String::as_str).chain(["dropped"]).join(" "),

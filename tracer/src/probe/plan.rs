@@ -303,6 +303,12 @@ impl Planner<'_> {
                     .map_or_else(|| self.host.link_name(network.link), |pod| pod.name.to_string());
                 untested.push(format!("{name} runs in a virtual machine or sandbox: a probe from it bypasses the guest and its network stack"));
             }
+            None if !self.host.knows_every_pod() && self.host.pods.is_empty() => {
+                untested.push(format!(
+                    "no pod on {} can be entered, so only the host's view was probed",
+                    self.node
+                ))
+            }
             None if !self.filter.names_a_client() && self.host.pods.is_empty() => {
                 untested.push(format!(
                     "no pod is on {}, so only the host's view was probed",
@@ -326,7 +332,7 @@ impl Planner<'_> {
 
     /// What would make a pod's probes say less about the node, the worst first. A monitor
     /// takes no pod with any of the first four.
-    fn drawbacks(&self, network: &PodNetwork, pod: Option<&Pod>) -> [bool; 6] {
+    fn drawbacks(&self, network: &PodNetwork, pod: Option<&Pod>) -> [bool; 7] {
         let is = |test: &dyn Fn(&Pod) -> bool| pod.is_some_and(test);
         let serves = |service: &Service| {
             network.addresses.iter().any(|ip| service.endpoint_at(*ip).is_some())
@@ -336,6 +342,7 @@ impl Planner<'_> {
             is(&|pod| self.cluster.policies_of(pod).any(|policy| policy.egress)),
             network.has_guest || is(&|pod| pod.sandboxed),
             is(&|pod| pod.terminating),
+            Family::ALL.into_iter().any(|family| network.is_multihomed(family)),
             pod.is_none(),
             self.services().any(|service| serves(service)),
         ]

@@ -45,7 +45,12 @@ impl Sender {
                     Ok(socket) => drop(tokio::spawn(send(request, socket, observations.clone()))),
                     Err(error) => {
                         let why = format!("some probes could not be sent: {error}");
-                        drop(observations.send(Observation::Blind(why)))
+                        // A pod that has ended since the round was planned hides nothing.
+                        let cause = error.downcast_ref::<io::Error>().map(io::Error::kind);
+                        drop(observations.send(match cause {
+                            Some(io::ErrorKind::NotFound) => Observation::Blind(why),
+                            _ => Observation::Impaired(why),
+                        }))
                     }
                 }
                 // A handshake that has ended is reset before the next begins.

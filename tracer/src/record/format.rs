@@ -7,7 +7,7 @@ use tracer_core::model::{
     query::{Answer, Query},
 };
 
-use super::stored::{Call, Record, Sighting, SocketEvent, Stored};
+use super::stored::{Call, Fragment, Record, Sighting, SocketEvent, Stored};
 
 pub const MAGIC: [u8; 12] = *b"\x89viptrace\r\n\0";
 pub const VERSION: u32 = 1;
@@ -28,6 +28,7 @@ pub fn with_length(bytes: &[u8]) -> Vec<u8> {
 const PACKET: [u8; 2] = [0xc1, 1];
 const CALL: [u8; 2] = [0xc1, 2];
 const SOCKET: [u8; 2] = [0xc1, 3];
+const FRAGMENT: [u8; 2] = [0xc1, 4];
 
 /// With its length.
 pub fn record(observation: &Observation) -> Result<Vec<u8>> {
@@ -38,7 +39,10 @@ pub fn record(observation: &Observation) -> Result<Vec<u8>> {
         postcard::to_extend(value, bytes)
     }
     Ok(with_length(&match observation {
-        Observation::Packet(sighting) => packed(PACKET, &Sighting::store(sighting))?,
+        Observation::Packet(sighting) => match &sighting.packet.fragment {
+            Some(part) => packed(FRAGMENT, &(Sighting::store(sighting), Fragment::store(part)))?,
+            None => packed(PACKET, &Sighting::store(sighting))?,
+        },
         Observation::Call(call) => packed(CALL, &Call::store(call))?,
         Observation::Socket(event) => packed(SOCKET, &SocketEvent::store(event))?,
         other => rmp_serde::to_vec(&Record::store(other))?,
@@ -54,6 +58,11 @@ pub fn observation(record: &[u8]) -> Option<Observation> {
     }
     match record.split_first_chunk() {
         Some((&PACKET, rest)) => unpacked::<Sighting, _>(rest).map(Observation::Packet),
+        Some((&FRAGMENT, rest)) => {
+            let (mut sighting, part) = postcard::from_bytes::<(Sighting, Fragment)>(rest).ok()?;
+            sighting.packet.fragment = Some(part);
+            Some(Observation::Packet(sighting.load()))
+        }
         Some((&CALL, rest)) => unpacked::<Call, _>(rest).map(Observation::Call),
         Some((&SOCKET, rest)) => unpacked::<SocketEvent, _>(rest).map(Observation::Socket),
         _ => {

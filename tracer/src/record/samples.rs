@@ -21,12 +21,13 @@ use tracer_core::model::{
         SocketStep, Syscall,
     },
     packet::{
-        Captured, Dns, Drop, Frame, Icmp, Kind, Packet, Point, ResponseCode, Sighting, Tunnel,
-        TunnelKind,
+        Captured, Dns, Drop, Fragment, Frame, Icmp, Kind, Packet, Point, ResponseCode, Sighting,
+        Tunnel, TunnelKind,
     },
     query::{
-        Answer, Connection, Conntrack, Firewall, Listener, Listeners, Neighbor, NeighborOf,
-        ProgramHook, Programs, Qdisc, Qdiscs, Query, RouteError, RouteTo, Setting,
+        Answer, Connection, Conntrack, Firewall, Listener, Listeners, LocalPorts, Neighbor,
+        NeighborOf, PodLink, PodLinks, PortHolder, PortUse, ProgramHook, Programs, Qdisc, Qdiscs,
+        Query, RouteError, RouteTo, Setting, SettingIn, TunnelPeer,
     },
     selector::Labels,
     service::{Endpoint, EndpointState, Service, ServicePort},
@@ -179,6 +180,7 @@ fn host_change() -> Observation {
             table: Some(7),
             rejects: false,
             text: "99: lookup 7".into(),
+            mark: None,
         })
     };
     let pod = PodNetwork {
@@ -229,7 +231,7 @@ fn sightings() -> Vec<Observation> {
             time: TIME,
             point,
             link: Some(LINK),
-            packet: Packet { tuple, key, kind, len: 60, ttl: 63, tunnel },
+            packet: Packet { tuple, key, kind, len: 60, ttl: 63, tunnel, fragment: None },
             socket: Some(SOCKET),
             arrived_by: Some(IfIndex(5)),
             mark: 0x4000,
@@ -308,7 +310,10 @@ fn answers() -> Vec<Observation> {
     let (netns, link, address) = (NETNS, LINK, parsed("192.168.50.12"));
     let forwarded = Some((parsed("10.244.1.2"), link));
     let route_to = |route| {
-        (RouteTo { netns, dst: address, forwarded, mark: 0x80 }.into(), Answer::RouteTo(route))
+        (
+            RouteTo { netns, dst: address, forwarded, mark: 0x80, source: None }.into(),
+            Answer::RouteTo(route),
+        )
     };
     let errors = [RouteError::Unreachable, RouteError::Prohibited, RouteError::Invalid];
     let routes = errors.map(Err).into_iter().chain([Ok(route(RouteKind::Unicast))]).map(route_to);
@@ -336,6 +341,58 @@ fn answers() -> Vec<Observation> {
     ];
     let all = routes.chain(programs).chain(others);
     all.map(|(query, answer)| Observation::Answer(query, answer)).collect()
+}
+
+fn fragments_and_marks() -> Vec<Observation> {
+    let fragment = |(mut observation, part)| {
+        if let Observation::Packet(sighting) = &mut observation {
+            sighting.packet.fragment = Some(part);
+        }
+        observation
+    };
+    let rule = RoutingRule {
+        family: Family::V4,
+        priority: 1024,
+        from: None,
+        to: None,
+        table: Some(254),
+        rejects: false,
+        text: "1024: from all fwmark 0x80/0x81 lookup main".into(),
+        mark: Some((0x80, 0x81)),
+    };
+    let change = HostChange { time: TIME, removed: Vec::new(), added: vec![HostItem::Rule(rule)] };
+    let fragments = sightings().into_iter().zip([Fragment::First, Fragment::Later]).map(fragment);
+    fragments.chain([Observation::Host(change), Observation::Impaired("probes".into())]).collect()
+}
+
+fn answers_about_pods_and_tunnels() -> Vec<Observation> {
+    let (netns, own, peer) = (NETNS, parsed("192.168.50.11"), parsed("192.168.50.12"));
+    let link = PodLink {
+        index: LINK,
+        name: "net1".into(),
+        kind: Some("macvlan".into()),
+        addresses: vec![own],
+    };
+    let dst = Some(parsed("10.96.0.80:80"));
+    let holder = PortHolder {
+        process: Some(("curl".into(), 4242)),
+        state: "ESTAB".into(),
+        peer: dst,
+        sockets: 7,
+    };
+    let ports = PortUse { range: 40000..=40009, in_use: 10, unusable: 9, holders: vec![holder] };
+    let from_source = RouteTo { source: Some(own), ..RouteTo::plain(netns, peer) };
+    let all: [(Query, Answer); 5] = [
+        (from_source.into(), Answer::RouteTo(Err(RouteError::Unreachable))),
+        (
+            SettingIn { netns, path: "net/ipv4/udp_mem".into() }.into(),
+            Answer::SettingIn("1 2 3".into()),
+        ),
+        (PodLinks { netns }.into(), Answer::PodLinks(vec![link])),
+        (LocalPorts { netns, proto: Protocol::Tcp, dst }.into(), Answer::LocalPorts(ports)),
+        (TunnelPeer { link: LINK, mac: MAC }.into(), Answer::TunnelPeer(Some(peer))),
+    ];
+    all.map(|(query, answer)| Observation::Answer(query, answer)).into()
 }
 
 /// In the order of the golden file's lines. A new sample goes at the end.
@@ -376,5 +433,6 @@ pub fn observations() -> Vec<Observation> {
         Observation::Answer(Setting { path: "net/bridge".into() }.into(), Answer::Absent),
     ];
     let cni = cni.map(Observation::Cni);
-    [&runs()[..], &cni, &state, &sightings(), &sockets(), &answers(), &later].concat()
+    let first = [&runs()[..], &cni, &state, &sightings(), &sockets(), &answers(), &later].concat();
+    [first, fragments_and_marks(), answers_about_pods_and_tunnels()].concat()
 }

@@ -47,7 +47,7 @@ impl Daemon {
             watch::channel(LatestVerdict { verdict: None, posted: Instant::now() });
         let metrics = Metrics::new()?;
         let serve =
-            |address: &SocketAddr| http::serve(*address, reader.clone(), metrics.registry.clone());
+            |address: &SocketAddr| http::serve(*address, reader.clone(), metrics.page.clone());
         let addresses = addresses.iter().map(serve).collect::<Result<_>>()?;
         Ok(Self {
             publisher: None,

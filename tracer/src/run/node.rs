@@ -94,7 +94,9 @@ impl Node {
         let hooked = capture.attach(&self.config.capture, &watcher.host)?;
         let (firewalls, (done, baseline)) = (self.answerer.firewalls.clone(), oneshot::channel());
         background::spawn(move || async move {
-            done.send(firewalls.take_baseline().await).unwrap_or(())
+            firewalls.take_baseline().await;
+            // The start may have stopped waiting.
+            let _ = done.send(());
         })?;
         let host = &watcher.host;
         let to_service = |Connection { original, reply, .. }: &Connection| {
@@ -118,6 +120,7 @@ impl Node {
         observations.push(Observation::Connections(connections));
         observations.extend(hooked);
         observations.extend(self.blind_spots().into_iter().map(Observation::Blind));
+        observations.extend(host::descriptors::shortage());
         let attached = self.follower.capture.hooks.iter().filter(|(_, result)| result.is_ok());
         let hooks = attached.map(|(hook, _)| *hook).collect();
         observations.push(Observation::Ready { time: self.run().started, hooks });

@@ -19,6 +19,8 @@ use super::follower::Follower;
 use crate::host::{self, NodeChanges};
 
 const STOPPED: &str = "the thread that follows the node has stopped";
+/// No job should take this long.
+const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 /// What the thread is to do, besides renewing the kernel's filter.
 #[derive(Clone, Copy, Default)]
@@ -136,6 +138,14 @@ impl NodeThread {
         self.next.into_iter().chain(self.current.map(|(job, ..)| job)).any(|job| job.reread)
     }
 
+    /// An impairment, if the thread's job is taking too long.
+    pub fn impairment(&self) -> Option<Observation> {
+        const STUCK: &str =
+            "new pods and changes to the node or the cluster, since reading them hangs";
+        let (_, given, is_done) = self.current?;
+        (!is_done && host::now() - given > STUCK_AFTER).then(|| Observation::Impaired(STUCK.into()))
+    }
+
     pub fn known_until(&self) -> Time {
         self.known_until
     }
@@ -143,7 +153,6 @@ impl NodeThread {
     /// Ends the thread, and waits until it has detached every hook. A thread that is stuck in its job
     /// is left behind, and the kernel detaches what it can when the process ends.
     pub async fn stop(mut self) {
-        const STUCK_AFTER: Duration = Duration::from_secs(10);
         drop(self.jobs);
         let is_busy = self.current.is_some_and(|(.., is_done)| !is_done);
         let job_ends = async {

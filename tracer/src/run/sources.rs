@@ -16,6 +16,9 @@ use crate::{capture::Events, host};
 const COUNT_DROPS_EVERY: Duration = Duration::from_millis(500);
 /// Ticks wait for a reading of the node, since it may explain failures, but not for longer than this.
 const MOST_TICK_LAG: Duration = Duration::from_secs(1);
+/// Records from different processors can be this far out of order in the ring.
+const RING_DISORDER: Duration = Duration::from_millis(10);
+const CHECK_IMPAIRMENTS_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Sources {
     pub events: Events,
@@ -26,7 +29,10 @@ pub struct Sources {
     pub last_records: (Instant, usize),
     counters: Counters,
     drops_counted: Instant,
+    impairments_checked: Instant,
     last_tick: Time,
+    /// The time of the last record that was read from the ring.
+    read_until: Time,
 }
 
 impl Sources {
@@ -38,7 +44,9 @@ impl Sources {
             last_records: (Instant::now(), 0),
             counters: Counters::default(),
             drops_counted: Instant::now(),
+            impairments_checked: Instant::now(),
             last_tick: Time(0),
+            read_until: Time(0),
         }
     }
 
@@ -70,10 +78,16 @@ impl Sources {
             self.node.ask_to_poll();
             self.read_counters(pipeline)?;
         }
+        if self.impairments_checked.elapsed() >= CHECK_IMPAIRMENTS_EVERY {
+            self.impairments_checked = Instant::now();
+            pipeline
+                .extend(host::descriptors::shortage().into_iter().chain(self.node.impairment()));
+        }
         self.node.dispatch(pipeline.engine.cluster())?;
         let time = self.node.known_until().clamp(now.before(MOST_TICK_LAG), now);
-        // While the ring is behind, a reply that has come may not have been read yet.
-        if is_drained && time > self.last_tick {
+        // While the ring is behind, only the time up to its last record that was read is known.
+        let time = if is_drained { time } else { time.min(self.read_until.before(RING_DISORDER)) };
+        if time > self.last_tick {
             self.last_tick = time;
             pipeline.observe(Observation::Tick(time));
         }
@@ -92,6 +106,7 @@ impl Sources {
             pipeline.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()));
             received = received.and_then(|()| self.node.receive());
             count += records.len();
+            self.read_until = records.last().and_then(time_of).unwrap_or(self.read_until);
             for record in records.drain(..) {
                 // What happened on an interface comes before the news that it has gone.
                 pipeline.extend(std::iter::from_fn(|| self.node.observed_by(time_of(&record)?)));

@@ -214,7 +214,14 @@ impl Deduplicator {
         if kind == Kind::Syn {
             return self.syn(sighting, dropped.is_some());
         }
-        let Some((key, direction)) = self.owner(sighting.packet.tuple) else {
+        // With direct server return, a SYN-ACK leaves with addresses that its SYN never had.
+        let syn = sighting.packet.key.of_acknowledged_syn();
+        let by_syn = || {
+            let is_answer =
+                matches!(kind, Kind::SynAck | Kind::Rst) && self.held.contains_key(&syn);
+            is_answer.then_some((syn, Direction::Reply))
+        };
+        let Some((key, direction)) = self.owner(sighting.packet.tuple).or_else(by_syn) else {
             if kind == Kind::Rst {
                 self.unmatched_resets.insert(sighting.packet.key, ());
             }

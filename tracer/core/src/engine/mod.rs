@@ -189,6 +189,10 @@ impl Engine {
             Observation::Connections(connections) => self.flows.remember(connections),
             Observation::Hooked(hooked) => drop(world.hooked.insert(hooked.link, hooked)),
             Observation::Blind(sentence) => world.note_blind(sentence),
+            Observation::Impaired(sentence) => {
+                world.impairments.report(sentence.clone(), world.now);
+                world.note_blind(sentence);
+            }
             Observation::Untested(sentences) => world.untested = sentences,
             Observation::Counters(counters) => world.set_counters(counters),
             Observation::Ready { time, hooks } => {

@@ -120,13 +120,24 @@ impl NextReview {
 
 /// Stores a flow's new judgement, and outputs it if it differs from the last.
 fn report(
-    judgement: Judgement,
+    mut judgement: Judgement,
     flow: &Flow,
     state: &mut FlowState,
     world: &World,
     has_ended: bool,
     outputs: &mut VecDeque<Output>,
 ) {
+    let was_shown = state.shown;
+    let failure =
+        state.judgement.as_mut().filter(|old| was_shown && old.report.outcome.is_failure());
+    if let Some(failure) = failure {
+        if failure.outlasts(&judgement, flow, world) {
+            failure.at = failure.at.max(flow.last_seen);
+            return;
+        } else if judgement.report.outcome.is_failure() {
+            judgement.at = judgement.at.max(failure.at);
+        }
+    }
     let new = &judgement.report;
     // A flow that is only waiting for its next reply keeps the outcome that it had.
     if state.shown && new.outcome == Outcome::Pending && !judgement.lacks_events {

@@ -1,9 +1,9 @@
 //! A backend that is gone, refuses, or has no room.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use super::{Explanation, Facts, Few, FlowFacts, NamedAddress, Place, service};
-use crate::model::{cause::Cause, packet::Icmp, query::Listener, service::Name};
+use crate::model::{cause::Cause, net::Brief, packet::Icmp, query::Listener, service::Name};
 
 #[derive(Debug)]
 pub struct BackendUnreachable {
@@ -35,9 +35,46 @@ impl Facts for BackendUnreachable {
     }
 }
 
+/// A backend on another node that fell silent, and that was then taken off its Service's list.
+#[derive(Debug)]
+pub struct BackendDeparted {
+    pub flow: FlowFacts,
+    /// The time from the flow's start until the endpoint was removed.
+    pub removed_after: Duration,
+}
+
+impl Facts for BackendDeparted {
+    const CAUSE: Cause = Cause::BackendUnreachable;
+
+    fn explain(&self) -> Explanation {
+        let FlowFacts { subject, destination, .. } = &self.flow;
+        Explanation::new(
+            format!("{destination} was gone while it was still listed as an endpoint of {subject}"),
+            format!("packets for {} left this node, and reached no pod", destination.address),
+            "an endpoint to be removed before its pod stops",
+        )
+        .evidence([format!("its endpoint was removed {} later", Brief(self.removed_after))])
+        .next(
+            destination
+                .pod
+                .as_ref()
+                .map(|pod| format!("kubectl describe pod {}", pod.as_arguments())),
+        )
+        .next(subject.service().map(service::list_endpoints))
+    }
+}
+
+/// A backend that was a ready endpoint when a flow began.
+#[derive(Clone, Copy, Debug)]
+pub struct Listing {
+    /// The time from the flow's start until it stopped being one, if it has.
+    pub removed_after: Option<Duration>,
+}
+
 #[derive(Debug)]
 pub struct BackendRefused {
     pub flow: FlowFacts,
+    pub listing: Option<Listing>,
     pub how: Refusal,
     /// The backend's namespace, if that is on this node.
     pub place: Option<Place>,
@@ -57,14 +94,21 @@ impl Facts for BackendRefused {
     const CAUSE: Cause = Cause::BackendRefused;
 
     fn explain(&self) -> Explanation {
-        let Self { flow, how, place, listeners } = self;
+        let Self { flow, listing, how, place, listeners } = self;
         let (named, backend, proto) =
             (&flow.destination, flow.destination.address, flow.asked.proto);
         let listening = place.as_ref().zip(listeners.as_ref());
         let describe = flow.subject.service().map(service::describe);
         let elsewhere = place.is_none() && describe.is_none();
         Explanation::new(
-            format!("{named} refuses {proto} port {}; the path to it works", backend.port()),
+            match listing.and_then(|listing| listing.removed_after) {
+                Some(delay) => format!(
+                    "{named} was still listed when it refused {proto} port {}, and its endpoint was removed {} later",
+                    backend.port(),
+                    Brief(delay)
+                ),
+                None => format!("{named} refuses {proto} port {}; the path to it works", backend.port()),
+            },
             match how {
                 Refusal::Icmp(icmp) => format!("{backend} answered with {icmp}"),
                 Refusal::Reset => format!("{backend} answered the SYN with a reset"),
@@ -73,6 +117,9 @@ impl Facts for BackendRefused {
             format!("a server listening on {backend}"),
         )
         .evidence(listening.map(|(place, addresses)| format!("{place} listens on: {addresses}")))
+        .evidence(listing.map(|_| {
+            format!("it was still listed as a ready endpoint of {} when it refused", flow.subject)
+        }))
         .next(place.as_ref().map(|place| place.run("ss -ltun")))
         .next(describe)
         .next(elsewhere.then(|| format!("ss -ltun  # on {}", backend.ip())))

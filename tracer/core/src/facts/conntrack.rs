@@ -3,7 +3,11 @@
 use std::net::SocketAddr;
 
 use super::{DropSite, Endpoints, Explanation, Facts, FlowFacts, NamedAddress};
-use crate::model::{cause::Cause, net::Tuple, query::Connection};
+use crate::model::{
+    cause::Cause,
+    net::{Protocol, Tuple},
+    query::Connection,
+};
 
 fn describe(entry: &Connection) -> String {
     format!("conntrack entry: {} {}, reply {}", entry.original.proto, entry.original, entry.reply)
@@ -24,12 +28,15 @@ impl Facts for StaleConntrack {
     const CAUSE: Cause = Cause::StaleConntrack;
 
     fn explain(&self) -> Explanation {
-        let Tuple { src, dst: vip, .. } = self.flow.asked;
+        let Tuple { proto, src, dst: vip } = self.flow.asked;
         let holds = (self.old_backend)
             .map_or("no translation".into(), |backend| format!("the old backend {backend}"));
         Explanation::new(
             format!("a conntrack entry pins the socket {src} to {holds}, while new flows work"),
-            format!("a long-lived UDP flow to {vip} keeps {holds}"),
+            match proto {
+                Protocol::Udp => format!("a long-lived UDP flow to {vip} keeps {holds}"),
+                Protocol::Tcp => format!("each SYN from that port to {vip} keeps {holds}"),
+            },
             &self.endpoints,
         )
         .evidence([match self.working_client {
@@ -38,7 +45,7 @@ impl Facts for StaleConntrack {
         }])
         .evidence(self.entry.as_ref().map(describe))
         .next(self.flow.on_node(format!(
-            "conntrack -D -p udp -s {} --sport {} -d {} --dport {}",
+            "conntrack -D -p {proto} -s {} --sport {} -d {} --dport {}",
             src.ip(),
             src.port(),
             vip.ip(),

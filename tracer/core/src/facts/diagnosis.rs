@@ -32,6 +32,8 @@ pub struct Diagnosis {
     pub cause: Cause,
     pub scope: Scope,
     pub certain: bool,
+    /// Whether another flow of the run speaks against it.
+    pub is_contradicted: bool,
     facts: Arc<dyn Explain>,
     notes: Vec<Note>,
     /// Made when first needed, since most flows are counted and never shown as an example.
@@ -45,6 +47,7 @@ impl Diagnosis {
             cause: F::CAUSE,
             scope: F::CAUSE.scope(),
             certain: true,
+            is_contradicted: false,
             facts: Arc::new(facts),
             notes: Vec::new(),
             explanation: OnceLock::new(),
@@ -57,6 +60,11 @@ impl Diagnosis {
 
     pub fn certain(self, certain: bool) -> Self {
         Self { certain, ..self }
+    }
+
+    /// A diagnosis that is contradicted is not certain.
+    pub fn contradicted(self, is_contradicted: bool) -> Self {
+        Self { is_contradicted, certain: self.certain && !is_contradicted, ..self }
     }
 
     pub fn notes(mut self, notes: impl IntoIterator<Item = Note>) -> Self {

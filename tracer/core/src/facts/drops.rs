@@ -1,8 +1,6 @@
-//! Drops by a queue or for a checksum, and drops that no other rule names.
+//! Drops by a queue or for a checksum.
 
 use std::net::IpAddr;
-
-use itertools::Itertools;
 
 use super::{DropSite, Explanation, Facts, FlowFacts, Subject};
 use crate::model::{cause::Cause, packet::TunnelKind, query::Qdisc};
@@ -82,30 +80,5 @@ impl Facts for BadChecksum {
             "a checksum that the sender, or its NIC, has filled in rightly",
         )
         .next(format!("ethtool -K DEVICE tx-checksum-ip-generic off  # on {there}, for its tunnel device or else its uplink"))
-    }
-}
-
-#[derive(Debug)]
-pub struct KernelDrop {
-    pub subject: Subject,
-    pub drop: DropSite,
-}
-
-impl Facts for KernelDrop {
-    const CAUSE: Cause = Cause::KernelDrop;
-
-    fn explain(&self) -> Explanation {
-        const CALLERS_SHOWN: usize = 5;
-        let Self { subject, drop } = self;
-        let (place, reason, function) = (&drop.place, drop.reason(), drop.function());
-        let callers = drop.drop.stack.iter().skip_while(|caller| *caller != function);
-        let stack = callers.take(CALLERS_SHOWN).join(" < ");
-        Explanation::new(
-            format!("the kernel drops flows to {subject} in {place}: {reason} in {function}"),
-            drop,
-            "the packet to go on",
-        )
-        .evidence((!stack.is_empty()).then(|| format!("stack: {stack}")))
-        .next(place.run("nstat -a; ip -s link"))
     }
 }

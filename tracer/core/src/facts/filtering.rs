@@ -115,8 +115,9 @@ impl Facts for FirewallDrop {
         };
         let verb = if *rejects { "rejects" } else { "drops" };
         let what = if drop.direction == Direction::Reply { "replies from" } else { "flows to" };
+        let part = if drop.is_later_fragment { "the later fragments of " } else { "" };
         Explanation::new(
-            format!("the firewall of {} {verb} {what} {subject}{at}{by}", drop.place),
+            format!("the firewall of {} {verb} {part}{what} {subject}{at}{by}", drop.place),
             drop,
             "netfilter to let it pass",
         )

@@ -5,14 +5,20 @@
 
 pub mod backend;
 pub mod conntrack;
+pub mod contrast;
+pub mod departure;
 mod diagnosis;
 pub mod dns;
 pub mod drops;
+pub mod duplicate;
 pub mod filtering;
+pub mod isolation;
+pub mod kernel_drop;
 pub mod link_layer;
 pub mod mtu;
 pub mod node_state;
 mod note;
+pub mod pod;
 pub mod policy;
 pub mod routing;
 pub mod service;
@@ -20,6 +26,7 @@ pub mod silence;
 pub mod switch;
 mod terms;
 pub mod translation;
+pub mod unexplained;
 pub mod wrong_route;
 
 pub use diagnosis::{Diagnosis, Explanation, Facts};

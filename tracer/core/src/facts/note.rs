@@ -2,7 +2,8 @@
 
 use std::{fmt, time::Duration};
 
-use crate::model::{net::Brief, service::Name};
+use super::{DropSite, contrast::Contrast};
+use crate::model::{host::RoutingRule, net::Brief, service::Name};
 
 #[derive(Clone, Debug)]
 pub enum Note {
@@ -13,6 +14,11 @@ pub enum Note {
     },
     PodAge(Name, Duration),
     Unhooked(Unhooked),
+    /// Another packet of the flow than the one that shows its cause was dropped.
+    AlsoDropped(DropSite),
+    /// The dropped packet had this mark, which this policy rule matches.
+    Mark(u32, RoutingRule),
+    Contrast(Contrast),
     /// Records that this version cannot read lie where the flow's reply would be.
     UnreadableRecords,
     /// The cause was found in the recording of the node that the flow reached.
@@ -41,11 +47,16 @@ impl fmt::Display for Note {
             }
             Self::PodAge(pod, age) => write!(f, "pod {pod} was {} old", Brief(*age)),
             Self::Unhooked(unhooked) => unhooked.fmt(f),
+            Self::AlsoDropped(drop) => write!(f, "besides, {drop}"),
+            Self::Mark(mark, rule) => {
+                write!(f, "the packet had the mark {mark:#x}, for the policy rule: {}", rule.text)
+            }
+            Self::Contrast(contrast) => contrast.fmt(f),
             Self::UnreadableRecords => {
                 f.write_str("not seen: records from that time that this version cannot read")
             }
             Self::FoundOnPeer { peer, node } => {
-                write!(f, "from the recording of {peer}; {node} sent it on correctly")
+                write!(f, "from the recording of {peer}, where it arrived from {node}")
             }
         }
     }

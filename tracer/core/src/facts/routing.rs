@@ -74,6 +74,8 @@ pub struct RpFilter {
     pub link: String,
     /// The value of `rp_filter` for `all`, and for the interface.
     pub settings: [Option<i64>; 2],
+    /// The packet's mark, if `src_valid_mark` makes it count for the reverse route.
+    pub mark: Option<u32>,
     pub route_back: Option<Result<NamedRoute, RouteError>>,
 }
 
@@ -81,7 +83,8 @@ impl Facts for RpFilter {
     const CAUSE: Cause = Cause::RpFilter;
 
     fn explain(&self) -> Explanation {
-        let Self { flow, drop, source, link, settings, route_back } = self;
+        let Self { flow, drop, source, link, settings, mark, route_back } = self;
+        let marked = mark.map(|mark| format!(" mark {mark:#x}")).unwrap_or_default();
         let values = ["all", link].into_iter().zip(*settings).filter_map(|(scope, value)| {
             Some(format!("net.ipv4.conf.{scope}.rp_filter = {}", value?))
         });
@@ -91,11 +94,12 @@ impl Facts for RpFilter {
             format!("a route to {source} by {link}, or a loose rp_filter"),
         )
         .evidence(values)
+        .evidence(mark.map(|mark| format!("src_valid_mark = 1, so the reverse route is that for its mark {mark:#x}")))
         .evidence(route_back.iter().map(|route| match route {
             Ok(route) => format!("reverse route to {source}: {route}"),
             Err(_) => format!("there is no reverse route to {source}"),
         }))
-        .next(flow.on_node(format!("ip route get {source}; sysctl -ar '\\.rp_filter'")))
+        .next(flow.on_node(format!("ip route get {source}{marked}; sysctl -ar '\\.rp_filter'")))
     }
 }
 

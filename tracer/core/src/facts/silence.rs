@@ -1,8 +1,8 @@
-//! Flows that left this node correctly, and failed beyond it.
+//! Flows that left this node, and failed beyond it.
 
 use std::time::Duration;
 
-use super::{Explanation, Facts, FlowFacts, NamedAddress, Place};
+use super::{Explanation, Facts, FlowFacts, NamedAddress, Place, departure::Doubt};
 use crate::{
     flows::{Direction, Hop},
     model::{
@@ -70,6 +70,8 @@ impl Facts for ReplyUnacknowledged {
 pub struct NoReply {
     pub flow: FlowFacts,
     pub last_seen: LastSeen,
+    /// What is left in doubt once its source, interface and route have been checked.
+    pub doubts: Vec<Doubt>,
     /// The backend's node, if that is another one.
     pub peer: Option<String>,
     /// The backend's pod, if that is on this node.
@@ -105,25 +107,28 @@ impl Departure {
     pub fn by(exit: &Hop) -> Self {
         Self { link: exit.interface().into(), tuple: exit.tuple(), tunnel: exit.seen.packet.tunnel }
     }
+
+    /// The sentence for a packet that left and got no answer.
+    pub fn unanswered(&self) -> String {
+        let Self { link, tuple, tunnel } = self;
+        let Some(Tunnel { kind, dst, port, .. }) = tunnel else {
+            return format!("it left by {link} as {tuple}, and nothing came back");
+        };
+        let port = port.map(|port| format!(", UDP port {port}")).unwrap_or_default();
+        format!("it left by {link} in {kind} to {dst}{port}, and nothing came back")
+    }
 }
 
 impl Facts for NoReply {
     const CAUSE: Cause = Cause::NoReply;
 
     fn explain(&self) -> Explanation {
-        let Self { flow, last_seen, peer, local_pod, xdp_program, sees_drops } = self;
+        let Self { flow, last_seen, doubts, peer, local_pod, xdp_program, sees_drops } = self;
         let seen = match last_seen {
             LastSeen::Resent { copies, during } => {
                 format!("an open connection sent one segment {copies} times in {}", Brief(*during))
             }
-            LastSeen::Leaving(Departure { link, tunnel: Some(tunnel), .. }) => {
-                let Tunnel { kind, dst, port, .. } = tunnel;
-                let port = port.map(|port| format!(", UDP port {port}")).unwrap_or_default();
-                format!("it left by {link} in {kind} to {dst}{port}, and nothing came back")
-            }
-            LastSeen::Leaving(Departure { link, tuple, tunnel: None }) => {
-                format!("it left by {link} as {tuple}, and nothing came back")
-            }
+            LastSeen::Leaving(departure) => departure.unanswered(),
             LastSeen::EnteringPod { link } => {
                 format!("it went into the pod by {link}, and nothing came back")
             }
@@ -133,10 +138,26 @@ impl Facts for NoReply {
         let (node, named, backend) = (&flow.node, &flow.destination, flow.destination.address);
         let on_peer = peer.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
         Explanation::new(
-            format!("{node} sent it on correctly, and {named}{on_peer} did not answer"),
+            match last_seen {
+                LastSeen::Resent { .. } => {
+                    format!("{named}{on_peer} stopped answering an open connection")
+                }
+                LastSeen::EnteringPod { .. } => {
+                    format!("{node} delivered it to {named}, which did not answer")
+                }
+                LastSeen::Leaving(_) if doubts.is_empty() => {
+                    format!("{node} sent it on correctly, and {named}{on_peer} did not answer")
+                }
+                LastSeen::Leaving(_) => {
+                    format!(
+                        "{named}{on_peer} did not answer, and {node} may have sent it the wrong way"
+                    )
+                }
+            },
             seen,
             if is_syn { "a SYN-ACK or a reset" } else { "a reply" },
         )
+        .evidence(doubts)
         .evidence(xdp_program.iter().map(|program| {
             format!("not seen: what the XDP program {program} drops before any hook")
         }))

@@ -13,7 +13,7 @@ use crate::{
     model::{
         host::{Host, Route},
         net::{Family, Tuple},
-        packet::Drop,
+        packet::{Drop, Kind},
         service::Name,
     },
 };
@@ -138,9 +138,11 @@ impl Display for NamedRoute {
 }
 
 /// A packet that was dropped, where, and what the kernel said of it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct DropSite {
     pub direction: Direction,
+    pub kind: Kind,
+    pub is_later_fragment: bool,
     pub tuple: Tuple,
     pub place: Place,
     /// The last interface on which it was seen.
@@ -160,7 +162,15 @@ impl DropSite {
 
 impl Display for DropSite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let what = if self.direction == Direction::Reply { "the reply" } else { "the packet" };
+        let what = match (self.kind, self.direction) {
+            (Kind::Icmp(_), _) => "the ICMP error about",
+            (Kind::Rst, _) => "the reset",
+            (_, Direction::Reply) => "the reply",
+            (_, Direction::Request) => "the packet",
+        };
+        if self.is_later_fragment {
+            f.write_str("a later fragment of ")?;
+        }
         write!(f, "{what} {} was dropped", self.tuple)?;
         match (&self.place, &self.after) {
             (Place::Node(_), Some(link)) => write!(f, " after {link}")?,

@@ -3,8 +3,8 @@
 use std::{fmt, net::IpAddr};
 
 use super::{
-    Endpoints, Explanation, Facts, FlowFacts, NamedRoute, filtering::RuleSearch, routing::Unrouted,
-    service::list_endpoints,
+    Endpoints, Explanation, Facts, FlowFacts, NamedRoute, contrast::Contrast,
+    filtering::RuleSearch, routing::Unrouted, service::list_endpoints,
 };
 use crate::{
     datapath::Proxy,
@@ -74,9 +74,27 @@ impl fmt::Display for Untranslated {
     }
 }
 
+/// What shows that the node has the translation, and leaves out only this client or this flow.
+#[derive(Debug)]
+pub struct Exception {
+    pub contrast: Contrast,
+    /// Conntrack has no entry for the flow.
+    pub is_untracked: bool,
+}
+
+impl Exception {
+    fn evidence(&self) -> impl Iterator<Item = String> {
+        const UNTRACKED: &str = "conntrack has no entry for it, so no NAT rule saw it: \
+            look for a notrack rule, or for a program that takes it past netfilter";
+        let lines = [self.contrast.to_string()].into_iter().chain(self.contrast.differences());
+        lines.chain(self.is_untracked.then(|| UNTRACKED.into()))
+    }
+}
+
 #[derive(Debug)]
 pub struct VipNotTranslated {
     pub flow: FlowFacts,
+    pub exception: Option<Exception>,
     pub fate: Untranslated,
     pub endpoints: Endpoints,
     pub proxy: Proxy,
@@ -86,12 +104,24 @@ impl Facts for VipNotTranslated {
     const CAUSE: Cause = Cause::VipNotTranslated;
 
     fn explain(&self) -> Explanation {
-        let Self { flow: FlowFacts { node, subject, asked, .. }, fate, endpoints, proxy } = self;
+        let Self {
+            flow: FlowFacts { node, subject, asked, .. },
+            exception,
+            fate,
+            endpoints,
+            proxy,
+        } = self;
         Explanation::new(
-            format!("nothing on {node} translates {subject}: its packets {fate}"),
+            match exception.as_ref().map(|exception| exception.contrast.exception()) {
+                Some(whom) => {
+                    format!("{node} does not translate {subject} {whom}: its packets {fate}")
+                }
+                None => format!("nothing on {node} translates {subject}: its packets {fate}"),
+            },
             format!("packets {fate}, still addressed to the VIP {}", asked.dst),
             endpoints,
         )
+        .evidence(exception.iter().flat_map(Exception::evidence))
         .evidence(fate.evidence())
         .next(proxy.inspect(node, &asked.dst.ip().to_string()))
     }
@@ -100,6 +130,7 @@ impl Facts for VipNotTranslated {
 #[derive(Debug)]
 pub struct FrontendNotTranslated {
     pub flow: FlowFacts,
+    pub exception: Option<Exception>,
     pub kind: FrontendKind,
     /// None if the host sent it.
     pub arrived_on: Option<String>,
@@ -112,7 +143,7 @@ impl Facts for FrontendNotTranslated {
     const CAUSE: Cause = Cause::FrontendNotTranslated;
 
     fn explain(&self) -> Explanation {
-        let Self { flow, kind, arrived_on, fate, endpoints, proxy } = self;
+        let Self { flow, exception, kind, arrived_on, fate, endpoints, proxy } = self;
         let (FlowFacts { node, subject, .. }, frontend) = (flow, flow.asked.dst);
         let link = arrived_on.as_deref().unwrap_or("the host's own stack");
         let word = match kind {
@@ -120,12 +151,14 @@ impl Facts for FrontendNotTranslated {
             _ => frontend.ip().to_string(),
         };
         Explanation::new(
-            format!(
-                "nothing on {node} translates {kind} {frontend} of {subject}, arriving on {link}"
-            ),
+            match exception.as_ref().map(|exception| exception.contrast.exception()) {
+                Some(whom) => format!("{node} does not translate {kind} {frontend} of {subject} {whom}"),
+                None => format!("nothing on {node} translates {kind} {frontend} of {subject}, arriving on {link}"),
+            },
             format!("packets arrived on {link} and {fate}, still addressed to {frontend}"),
             endpoints,
         )
+        .evidence(exception.iter().flat_map(Exception::evidence))
         .evidence(fate.evidence())
         .next(proxy.inspect(node, &word))
     }
@@ -186,5 +219,29 @@ impl Facts for ReplyNotTranslated {
         explanation
             .evidence(["the reply crossed the bridge without passing conntrack", &value])
             .next(flow.on_node(format!("modprobe br_netfilter && sysctl -w {setting}=1")))
+    }
+}
+
+/// A reply that the backend itself sent from another address or port than the one that it was asked on.
+#[derive(Debug)]
+pub struct ReplyFromElsewhere {
+    pub flow: FlowFacts,
+    pub reply: Tuple,
+}
+
+impl Facts for ReplyFromElsewhere {
+    const CAUSE: Cause = Cause::ReplyNotTranslated;
+
+    fn explain(&self) -> Explanation {
+        let Self { flow: FlowFacts { destination, .. }, reply } = self;
+        Explanation::new(
+            format!(
+                "{destination} answers from {}, which no NAT can match to the request",
+                reply.src
+            ),
+            format!("the reply came to the client as {reply}"),
+            format!("a reply from {}", destination.address),
+        )
+        .next(format!("ss -anup; ip address  # on {}", destination.address.ip()))
     }
 }

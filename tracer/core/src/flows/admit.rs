@@ -1,12 +1,12 @@
 //! Decides whether a new flow is followed, and as what.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use super::{Client, Flow, Hop, Interest};
 use crate::{
     model::{
         cause::Cause,
-        cluster::Target,
+        cluster::{Pod, Target},
         filter::{Caller, Destination, Filter},
         host::Role,
         net::{DNS_PORT, Family, FlowId, NetnsId, Protocol, Time, Tuple},
@@ -49,6 +49,12 @@ impl Client {
             Self::External if hop.is_origin() && hop.is_ingress() => return Some(client),
             Self::External => hop.seen.arrived_by,
             Self::Pod { netns, .. } if netns == hop.dropped_in() => return Some(client),
+            // A pod's macvlan or ipvlan interface hands its packets straight to the node's uplink.
+            Self::Pod { .. }
+                if hop.is_egress() && hop.is_origin() && hop.seen.packet.tunnel.is_none() =>
+            {
+                return Some(client);
+            }
             Self::Pod { link, .. } => Some(link),
         };
         let before_hooks = by_program || hop.dropped == Some(super::DropKind::Xdp);
@@ -59,8 +65,7 @@ impl Client {
 
 impl Flow {
     pub(super) fn new(id: FlowId, client: Client, asked: Tuple, time: Time, world: &World) -> Self {
-        let addresses = addresses_of(client, asked, world);
-        let pod = addresses.iter().find_map(|ip| world.cluster.pod_with(*ip)).cloned();
+        let pod = pod_of(client, asked, world).cloned();
         let preferred = world.run.filter.service();
         Self {
             id,
@@ -81,6 +86,8 @@ impl Flow {
             aliases: Vec::new(),
             tracked_backend: None,
             backend_was_listed: false,
+            backend_delisted: None,
+            reuses_entry: false,
             established: None,
             predates_run: false,
             replied_before: false,
@@ -127,13 +134,33 @@ impl Flow {
         world.run.count.is_none() && flow.interest_to(world).is_some()
     }
 
+    /// Whether a flow that is for no Service is a client's own call to one other host.
+    fn is_unicast_request(&self, world: &World) -> bool {
+        /// The start of Linux's usual range of ephemeral ports.
+        const EPHEMERAL: u16 = 32768;
+        const PRIVILEGED: u16 = 1024;
+        let (Tuple { src, dst, .. }, ip) = (self.asked, self.asked.dst.ip());
+        // Without a SYN, a server's packets to its client look like a flow of its own.
+        let is_from_server = (self.proto() == Protocol::Udp || self.predates_run)
+            && [PRIVILEGED, EPHEMERAL]
+                .iter()
+                .any(|end| (1..*end).contains(&src.port()) && dst.port() >= *end);
+        let stays_in_namespace = ip.is_loopback() || ip.is_unspecified() || ip == src.ip();
+        // A switch may flood other hosts' frames to the uplink.
+        let is_for_another_host = self.client == Client::External
+            && !world.is_local(ip)
+            && world.cluster.node_of(ip).is_none();
+        !(is_from_server || stays_in_namespace || is_for_another_host || world.host.is_group(ip))
+    }
+
     /// Returns why the flow is to be followed. None if the user did not ask for it and no rule
     /// needs it.
     pub(super) fn interest_to(&self, world: &World) -> Option<Interest> {
         let filter = &world.run.filter;
         let unrelated = matches!(self.target, Target::Other)
             && filter.to.is_none()
-            && world.cluster.knows_services();
+            && world.cluster.knows_services()
+            && !(filter.names_a_client() && self.is_unicast_request(world));
         if !unrelated && self.passes(filter, world) {
             let named = filter.to.is_some() || filter.names_a_client();
             let judged = named || !matches!(self.target, Target::Other);
@@ -148,6 +175,14 @@ impl Flow {
                     .any(|service| addresses.iter().any(|ip| service.endpoint_at(*ip).is_some())));
         (is_upstream && self.client != Client::External).then_some(Interest::Upstream)
     }
+}
+
+/// The pod that sent a flow.
+pub(super) fn pod_of(client: Client, asked: Tuple, world: &World) -> Option<&Arc<Pod>> {
+    let network = client.link().and_then(|link| world.host.pods.get(&link));
+    let is_unique = world.host.pods_sharing(asked.src.ip()).is_empty();
+    let by_source = world.cluster.pod_with(asked.src.ip()).filter(|_| is_unique);
+    by_source.or_else(|| world.pod_of(network?))
 }
 
 /// Returns the client's addresses: the flow's own source first, then its pod's others.

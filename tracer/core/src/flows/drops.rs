@@ -93,6 +93,8 @@ impl DropKind {
         match function {
             "__netif_receive_skb_core" | "sch_handle_ingress" => Self::TcIngress,
             "__dev_queue_xmit" | "sch_handle_egress" => Self::TcEgress,
+            // A repeated SYN is freed here too, so this alone does not prove a refusal.
+            "tcp_v4_rcv" | "tcp_v6_rcv" => Self::NoSocket,
             "kfree_skb_list" if stack.iter().take(3).any(|caller| caller == "__dev_queue_xmit") => {
                 Self::Queue
             }
@@ -105,7 +107,7 @@ impl DropKind {
             "nf_hook_slow" | "nft_do_chain" => Self::Netfilter(netfilter_hook(stack)),
             "nf_reinject" | "nfqnl_reinject" => Self::Netfilter(None),
             "arp_error_report" | "ndisc_error_report" => Self::Neighbor,
-            "tcp_v4_rcv" | "tcp_v6_rcv" | "__udp4_lib_rcv" | "__udp6_lib_rcv" => Self::NoSocket,
+            "__udp4_lib_rcv" | "__udp6_lib_rcv" => Self::NoSocket,
             "veth_poll" => Self::Xdp,
             _ if function.contains("xdp") => Self::Xdp,
             _ if function.contains("neigh_") && !function.starts_with("bpf_") => Self::Neighbor,

@@ -108,6 +108,11 @@ pub struct Flow {
     pub tracked_backend: Option<SocketAddr>,
     /// Whether its backend has been an endpoint of its Service at any time during the flow.
     pub backend_was_listed: bool,
+    /// When its backend stopped being a ready endpoint, if that was well after the flow began. The
+    /// flow then keeps its Service as it was before.
+    pub backend_delisted: Option<Time>,
+    /// Whether conntrack had an entry for its tuple before its socket sent anything, or before the run.
+    pub reuses_entry: bool,
     pub established: Option<Time>,
     /// Whether it was open before the run, so that its handshake was not seen.
     pub predates_run: bool,
@@ -183,7 +188,10 @@ impl Flow {
         let rejected = || {
             // A host's packets are translated before any hook, so only its socket's tuple counts.
             let is_unexpected = |hop: &&Hop| match self.client {
-                Client::Host => self.opened.is_some_and(|own| own != hop.tuple().reversed()),
+                Client::Host => match self.opened {
+                    Some(own) => own != hop.tuple().reversed(),
+                    None => ![self.asked.dst, self.destination()].contains(&hop.tuple().src),
+                },
                 Client::Pod { .. } => !expected(hop) && hop.tuple().src != self.asked.dst,
                 Client::External => hop.tuple().src != self.asked.dst,
             };
@@ -207,14 +215,38 @@ impl Flow {
             Client::Pod { link, .. } => {
                 // `bpf_redirect_peer` takes a reply from an ingress hook straight into the pod. A
                 // TCP socket then speaks for itself, and for the rest no drop is all there is.
-                let redirected = last.is_ingress() && self.opened.is_none();
+                // But a first fragment that needs NAT stops there until the others have come.
+                let awaits_fragments = reply.is_fragmented()
+                    && self.wire.is_some_and(|wire| wire.reversed() != last.tuple());
+                let redirected = last.is_ingress() && self.opened.is_none() && !awaits_fragments;
                 redirected || reply.hops().any(|hop| hop.is_egress() && hop.index() == Some(link))
             }
         }
     }
 
+    /// Whether its conntrack entry is older than its first packet that was seen.
+    pub fn has_old_entry(&self) -> bool {
+        self.reuses_entry || self.predates_run
+    }
+
     pub fn last_answer(&self) -> Option<&Path> {
         self.replies().rfind(|reply| self.reaches_client(reply))
+    }
+
+    /// Whether its success was seen, and does not rest on the lack of a drop.
+    pub fn is_seen_to_work(&self) -> bool {
+        self.established.is_some()
+            || self.probe_result == Some(ProbeResult::Answered)
+            || self.last_answer().is_some_and(|reply| reply.entry().or(reply.exit()).is_some())
+    }
+
+    /// Whether the replies may bypass this node, as with direct server return. That is so if a
+    /// remote client's request was passed on to another host with its source unchanged.
+    pub fn may_be_answered_directly(&self) -> bool {
+        self.client == Client::External
+            && self.paths(Direction::Reply).next().is_none()
+            && self.requests().all(|path| path.fatal_drop().is_none())
+            && self.requests().filter_map(Path::exit).any(|exit| exit.tuple().src == self.asked.src)
     }
 
     /// When the first request after the last answer was sent.
@@ -261,7 +293,12 @@ impl Flow {
         if self.asked.src.port() == 0 {
             self.asked.src = tuple.src;
         }
+        // Between its two translations a packet has the client's address and the backend's. No tc
+        // hook need see that tuple, but the forward hook's rules do.
+        let half_way = self.aliases.last().map(|last| Tuple { src: last.src, ..tuple });
         if !self.aliases.contains(&tuple) && self.aliases.len() < ALIASES_KEPT {
+            self.aliases
+                .extend(half_way.filter(|half| *half != tuple && !self.aliases.contains(half)));
             self.aliases.push(tuple);
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::{Client, Direction, DropKind, Flow, Flows, Hop};
+use super::{Client, Direction, DropKind, Flow, Flows, Hop, PATIENCE};
 use crate::{
     model::{
         net::{FlowId, Tuple},
@@ -16,6 +16,9 @@ use crate::{
 
 /// A packet can wait 3 s for ARP between two hops.
 const KEY_LIFETIME: Duration = Duration::from_secs(5);
+
+/// The longest time for which conntrack keeps an entry that has had no reply.
+const UNANSWERED_ENTRY_LIFETIME: Duration = Duration::from_secs(120);
 
 type Owner = (FlowId, Direction);
 
@@ -44,10 +47,19 @@ impl Flows {
         self.index_key(packet.key, id, direction);
         let earlier = (packet.kind == Kind::Rst).then(|| self.unmatched_resets.remove(&packet.key));
         let earlier = earlier.flatten().filter(|_| !hop.is_origin());
+        if packet.kind == Kind::Syn {
+            self.note_reuse(id, packet.tuple);
+        }
         let flow = self.live.get_mut(&id)?;
         if packet.kind.opens() {
             flow.catch_up(hop.time(), world);
         }
+        if flow.paths.is_empty() && !self.earlier.is_empty() {
+            let entry = self.earlier.remove(&packet.tuple);
+            flow.reuses_entry |= entry.is_some_and(|entry| !entry.replied)
+                && world.elapsed(hop.time()) < UNANSWERED_ENTRY_LIFETIME;
+        }
+        let known_aliases = flow.aliases.len();
         if let Some(earlier) = earlier {
             flow.see(direction, earlier, world.run.netns);
         }
@@ -57,8 +69,24 @@ impl Flows {
             && flow.aliases.contains(&packet.tuple)
         {
             self.by_tuple.insert(packet.tuple, id);
+            let others = flow.aliases[known_aliases..].iter().filter(|new| **new != packet.tuple);
+            self.by_tuple.extend(others.map(|alias| (*alias, id)));
+            if packet.kind != Kind::Syn && flow.aliases.len() > known_aliases {
+                self.by_client_port.insert(packet.tuple.src, id);
+            }
         }
         Some(id)
+    }
+
+    /// Notes that a new connection has the ports of an unanswered one, whose conntrack entry lives on.
+    pub(super) fn note_reuse(&mut self, id: FlowId, tuple: Tuple) {
+        let earlier = self.by_tuple.get(&tuple).filter(|earlier| **earlier != id);
+        let is_unanswered = |flow: &Flow| flow.paths(Direction::Reply).next().is_none();
+        if earlier.and_then(|earlier| self.get(*earlier)).is_some_and(is_unanswered)
+            && let Some(flow) = self.get_mut(id).filter(|flow| flow.paths.is_empty())
+        {
+            flow.reuses_entry = true;
+        }
     }
 
     fn owner(&mut self, hop: &Hop, world: &World) -> Option<Owner> {
@@ -68,16 +96,14 @@ impl Flows {
         }
         match packet.kind {
             // A SYN with a new sequence number is a new connection, even on an old one's ports.
-            Kind::Syn => {
-                self.earlier.remove(&packet.tuple);
-                self.open(hop, world)
-            }
-            Kind::Datagram(_) => {
-                let known = self
-                    .by_alias(packet.tuple)
-                    .or_else(|| self.resume_connection(packet.tuple, time, world));
-                known.or_else(|| self.open(hop, world))
-            }
+            Kind::Syn => self.open(hop, world),
+            Kind::Datagram(_) if hop.is_later_fragment() => self.by_alias(packet.tuple),
+            // A probe's new socket may have been given the port of an older flow.
+            Kind::Datagram(_) if self.unsent_flow_of_socket(hop).is_some() => self.open(hop, world),
+            Kind::Datagram(_) => (self.by_alias(packet.tuple))
+                .or_else(|| self.resume_connection(packet.tuple, time, world))
+                .or_else(|| self.by_client_port(hop))
+                .or_else(|| self.open(hop, world)),
             // An ICMP error travels in the opposite direction to the packet that it quotes.
             Kind::Icmp(_) => {
                 let known = self
@@ -85,10 +111,11 @@ impl Flows {
                     .or_else(|| self.resume_connection(packet.tuple, time, world));
                 known.map(|(id, quoted)| (id, quoted.opposite()))
             }
-            Kind::SynAck | Kind::Fin => self.by_alias(packet.tuple),
-            Kind::Rst => self
-                .by_alias(packet.tuple)
-                .or_else(|| self.resume_connection(packet.tuple, time, world)),
+            Kind::SynAck => self.by_alias(packet.tuple).or_else(|| self.by_acknowledged_syn(hop)),
+            Kind::Fin => self.by_alias(packet.tuple),
+            Kind::Rst => (self.by_alias(packet.tuple))
+                .or_else(|| self.resume_connection(packet.tuple, time, world))
+                .or_else(|| self.by_acknowledged_syn(hop)),
             Kind::Segment if hop.dropped == Some(DropKind::Harmless) => None,
             Kind::Segment => {
                 let known = self
@@ -119,13 +146,35 @@ impl Flows {
         }
     }
 
+    /// Finds the handshake that a reply belongs to, whatever addresses the reply has.
+    fn by_acknowledged_syn(&self, hop: &Hop) -> Option<Owner> {
+        let id = self.opened_by(hop.seen.packet.key.of_acknowledged_syn())?;
+        (!self.live.get(&id)?.is_open_connection()).then_some((id, Direction::Reply))
+    }
+
+    /// Finds the unanswered UDP flow whose client a dropped datagram was for, whoever sent that.
+    fn by_client_port(&self, hop: &Hop) -> Option<Owner> {
+        hop.dropped.filter(|kind| *kind != DropKind::Harmless)?;
+        let flow = self.live.get(self.by_client_port.get(&hop.tuple().dst)?)?;
+        let is_waiting = hop.time() - flow.requests().next_back()?.started() < PATIENCE
+            && flow.last_answer().is_none();
+        is_waiting.then_some((flow.id, Direction::Reply))
+    }
+
+    fn is_unsent(&self, id: &FlowId) -> bool {
+        self.live.get(id).is_some_and(|flow| flow.paths.is_empty())
+    }
+
+    /// The flow that a packet's socket has begun, if no packet of it has been seen yet.
+    fn unsent_flow_of_socket(&self, hop: &Hop) -> Option<FlowId> {
+        self.by_socket.get(&hop.seen.socket?).copied().filter(|id| self.is_unsent(id))
+    }
+
     fn open(&mut self, hop: &Hop, world: &World) -> Option<Owner> {
         let tuple = hop.tuple();
-        let unsent = |id: &&FlowId| self.live.get(id).is_some_and(|flow| flow.paths.is_empty());
-        let by_socket =
-            hop.seen.socket.and_then(|socket| self.by_socket.get(&socket)).filter(unsent);
-        if let Some(id) = by_socket.or(self.by_tuple.get(&tuple).filter(unsent)) {
-            return Some((*id, Direction::Request));
+        let by_tuple = || self.by_tuple.get(&tuple).copied().filter(|id| self.is_unsent(id));
+        if let Some(id) = self.unsent_flow_of_socket(hop).or_else(by_tuple) {
+            return Some((id, Direction::Request));
         }
         if hop.dropped == Some(DropKind::Harmless) {
             return None;

@@ -7,7 +7,7 @@ use crate::{
     model::{
         host::{Link, Role},
         net::{IfIndex, NetnsId, PacketKey, Time, Tuple},
-        packet::{Drop, Kind, Point, Sighting},
+        packet::{Drop, Fragment, Kind, Point, Sighting},
     },
     world::World,
 };
@@ -116,6 +116,10 @@ impl Hop {
         self.drop().map(|drop| drop.netns)
     }
 
+    pub fn is_later_fragment(&self) -> bool {
+        self.seen.packet.fragment == Some(Fragment::Later)
+    }
+
     pub fn is_ingress(&self) -> bool {
         matches!(self.seen.point, Point::Xdp | Point::TcIngress)
     }
@@ -203,6 +207,16 @@ impl Path {
         self.first().time()
     }
 
+    /// Whether it was last seen as fragments.
+    pub fn is_fragmented(&self) -> bool {
+        self.last().seen.packet.fragment.is_some()
+    }
+
+    /// Whether it went into a tunnel, or came out of one.
+    pub fn is_tunnelled(&self) -> bool {
+        self.hops().any(|hop| hop.seen.packet.tunnel.is_some() || hop.role() == Some(Role::Tunnel))
+    }
+
     /// Hops and drops, in order.
     pub fn steps(&self) -> &[Hop] {
         &self.steps
@@ -215,8 +229,10 @@ impl Path {
     /// The drop that ended the packet. A drop that a later hop follows was only that of a copy.
     pub fn fatal_drop(&self) -> Option<&Hop> {
         let after_last_hop = self.steps.iter().rev().take_while(|step| step.dropped.is_some());
-        let drop =
-            after_last_hop.filter(|step| step.dropped.is_some_and(DropKind::is_fatal)).last()?;
+        let is_fatal = |step: &&Hop| step.dropped.is_some_and(DropKind::is_fatal);
+        // The first fragment goes on, although it is of no use without the others.
+        let of_fragment = self.steps.iter().filter(|step| step.is_later_fragment()).find(is_fatal);
+        let drop = of_fragment.or_else(|| after_last_hop.filter(is_fatal).last())?;
         // A bridge that floods drops what it has no further port for, without a reason.
         let by_bridge = drop.drop()?.function.as_deref() == Some("br_flood");
         (!(by_bridge && self.hops().any(|hop| hop.enters_pod))).then_some(drop)

@@ -46,6 +46,8 @@ impl Flow {
     pub fn progress(&self, world: &World) -> Progress {
         match self.proto() {
             Protocol::Tcp if self.handshake_completed() => self.established_progress(world),
+            Protocol::Tcp if self.may_be_answered_directly() => self.direct_progress(world.now),
+            Protocol::Udp if self.may_be_answered_directly() => self.direct_progress(world.now),
             Protocol::Tcp => self.unanswered_progress(None, true, world.now),
             Protocol::Udp if self.is_only_a_call() => Progress::Failed(Failure::NeverSent),
             Protocol::Udp if self.lookups.is_empty() => self.datagram_progress(world),
@@ -182,9 +184,10 @@ impl Flow {
         if self.replies().filter(later).any(|reply| self.untranslated(reply).is_some()) {
             return Progress::Failed(Failure::Untranslated);
         }
-        if self.refusal(since).is_some()
-            || waiting.clone().any(|path| path.no_socket_drop().is_some())
-        {
+        // A server that has answered a SYN does listen, whatever becomes of the next one.
+        let found_no_socket = waiting.clone().any(|path| path.no_socket_drop().is_some())
+            && !self.has(Direction::Reply, Kind::SynAck);
+        if self.refusal(since).is_some() || found_no_socket {
             return Progress::Failed(Failure::Refused);
         }
         let never_sent = self.opened.is_none() && self.paths.is_empty();
@@ -212,9 +215,27 @@ impl Flow {
         }
     }
 
+    /// The progress of a flow whose replies need not pass this node. Only its client can show it.
+    fn direct_progress(&self, now: Time) -> Progress {
+        // A client sends a FIN or a RST only on a connection that it had opened.
+        let closes = |path: &Path| {
+            matches!(path.kind(), Kind::Fin | Kind::Rst) && path.first().tuple() == self.asked
+        };
+        if self.paths(Direction::Request).any(closes) {
+            return Progress::Succeeded;
+        }
+        let tries_again = match self.proto() {
+            Protocol::Tcp => self.requests().count() > 1,
+            Protocol::Udp => self.lookups.iter().any(|lookup| lookup.sends > 1),
+        };
+        self.unanswered_progress(None, tries_again, now)
+    }
+
     fn datagram_progress(&self, world: &World) -> Progress {
         if self.probe_result == Some(ProbeResult::Answered) && self.stayed_in_pod(world) {
             return Progress::Proxied;
+        } else if self.probe_result == Some(ProbeResult::Answered) && self.paths.is_empty() {
+            return Progress::Succeeded;
         }
         let answered = self.last_answer().map(Path::started);
         let mut waiting = self.requests().map(Path::started).filter(|time| Some(*time) > answered);

@@ -124,6 +124,7 @@ fn drop_report(hop: &Hop, path: &Path, zero: Time, world: &World) -> DropReport 
         in_pod: hop.dropped_in() != Some(world.run.netns),
         node: None,
         of_reply: path.direction == super::Direction::Reply,
+        later_fragment: hop.is_later_fragment(),
         src: hop.tuple().src,
         dst: hop.tuple().dst,
         ns: nanos(hop.time(), zero),

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::{Flow, Flows, Interest};
+use super::{Flow, Flows, Interest, admit::pod_of};
 use crate::{
     model::{
         cluster::{FrontendKind, Target},
-        net::Time,
-        service::Name,
+        net::{Protocol, Time},
+        service::{EndpointState, Name, Service},
     },
     world::World,
 };
@@ -15,20 +15,26 @@ use crate::{
 /// The longest time by which viptrace may learn of a Service's change later than the proxy does.
 const UPDATE_LAG: Duration = Duration::from_secs(5);
 
+/// The longest usual time between a change to an endpoint and the moment when it is known here.
+const WATCH_LAG: Duration = Duration::from_millis(700);
+
 impl Flows {
     /// Updates the flows of the Services that have changed. A flow that has long been silent keeps
     /// the Service as it was when the flow last sent a packet.
     pub fn retarget(&mut self, world: &World, has_changed: impl Fn(&Name) -> bool) {
         for flow in self.live.values_mut() {
-            flow.pod =
-                flow.pod.take().or_else(|| world.cluster.pod_with(flow.asked.src.ip()).cloned());
+            flow.pod = flow.pod.take().or_else(|| pod_of(flow.client, flow.asked, world).cloned());
             let name = flow.target.service().map(|service| &service.name);
             if name.is_some_and(|name| !has_changed(name)) {
                 continue;
             }
             let now_listed = name
                 .and_then(|name| world.cluster.service(name)?.endpoint_at(flow.backend()?.ip()));
-            if world.now - flow.last_seen < UPDATE_LAG || now_listed.is_some() {
+            if flow.has_lost_its_backend(world) {
+                flow.backend_delisted.get_or_insert(world.now);
+                // A handshake keeps its backend. A UDP socket's next datagram meets the new Service.
+                flow.target_is_old = flow.proto() == Protocol::Udp;
+            } else if world.now - flow.last_seen < UPDATE_LAG || now_listed.is_some() {
                 flow.retarget(world);
             } else {
                 flow.target_is_old = true;
@@ -46,7 +52,24 @@ impl Flow {
         }
     }
 
+    /// Whether it was sent to a ready endpoint, and that has stopped being one only since.
+    fn has_lost_its_backend(&self, world: &World) -> bool {
+        let (Some(old), Some(backend)) = (self.target.service(), self.backend()) else {
+            return false;
+        };
+        let is_ready = |service: &Service| {
+            service.endpoint_at(backend.ip()).is_some_and(|e| e.state == EndpointState::Ready)
+        };
+        let chosen = if self.proto() == Protocol::Tcp { self.started } else { self.last_seen };
+        let new = world.cluster.service(&old.name);
+        is_ready(old)
+            && new.is_none_or(|new| new.endpoints.is_some() && !is_ready(new))
+            && world.now - chosen >= WATCH_LAG
+            && !self.is_open_connection()
+    }
+
     fn retarget(&mut self, world: &World) {
+        self.backend_delisted = None;
         let old = self.target.service();
         self.backend_was_listed |=
             old.and_then(|service| service.endpoint_at(self.backend()?.ip())).is_some();

@@ -30,6 +30,8 @@ pub struct Flows {
     pub(super) by_tuple: HashMap<Tuple, FlowId>,
     pub(super) by_key: Recent<PacketKey, Vec<(FlowId, Direction)>, { 1 << 16 }>,
     pub(super) by_socket: Recent<SocketId, FlowId, { 1 << 16 }>,
+    /// The latest UDP flow from each address and port.
+    pub(super) by_client_port: Recent<SocketAddr, FlowId, { 1 << 14 }>,
     /// The last call on each UDP socket. It begins no flow until a packet follows.
     pub(super) calls: Recent<SocketId, Call>,
     /// The UDP sockets that have been seen to send, and the calls that are still waiting for that.
@@ -101,10 +103,11 @@ impl Flows {
     pub fn age(&mut self) {
         self.by_key.age();
         self.by_socket.age();
+        self.by_client_port.age();
         self.calls.age();
         self.senders.age();
         // An idle TCP connection may yet stall. By now a UDP one has sent again, or is over.
-        self.earlier.retain(|tuple, _| tuple.proto == Protocol::Tcp);
+        self.earlier.retain(|tuple, entry| tuple.proto == Protocol::Tcp && entry.replied);
         self.earlier.shrink_to_fit();
         self.live.shrink_to_fit();
         self.by_tuple.shrink_to_fit();
@@ -230,6 +233,7 @@ impl Flows {
                 flow.opened = Some(tuple);
                 flow.alias(tuple);
                 let id = flow.id;
+                self.note_reuse(id, tuple);
                 self.by_tuple.insert(tuple, id);
                 (id, Direction::Request)
             }
@@ -266,7 +270,9 @@ impl Flows {
         world: &World,
     ) -> Option<(FlowId, Direction)> {
         let known = self.earlier.get(&tuple).or_else(|| self.earlier.get(&tuple.reversed()));
-        let Connection { original, reply, replied } = *known?;
+        // A TCP entry without a reply is only a handshake, whose next SYN begins its flow.
+        let is_open = |entry: &&Connection| entry.replied || tuple.proto == Protocol::Udp;
+        let Connection { original, reply, replied } = *known.filter(is_open)?;
         let mut flow =
             self.new_flow(Client::with_address(original.src.ip(), world), original, time, world);
         for alias in [original, Tuple { dst: reply.src, ..original }, reply.reversed()] {

@@ -10,6 +10,16 @@ use crate::{
     rules::Case,
 };
 
+/// Why a failed flow makes no finding.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Excuse {
+    /// The proxy was still applying a change to its Service.
+    RuleLag,
+    PodEnded,
+    /// The user asked to ignore its cause.
+    Ignored,
+}
+
 /// Whether the flow failed only because its client's or its backend's pod had ended. Such packets
 /// find no neighbour or route, and that is no fault.
 pub fn is_after_pod_ended(case: &Case<'_>, diagnosis: Option<&Diagnosis>) -> bool {
@@ -18,7 +28,8 @@ pub fn is_after_pod_ended(case: &Case<'_>, diagnosis: Option<&Diagnosis>) -> boo
         AbsorbedBy::NodeState | AbsorbedBy::Nothing => false,
     });
     let ended = |ip| case.world.had_ended(ip, case.flow.last_seen);
-    let was_for_it = case.furthest().is_some_and(|path| ended(path.last().tuple().dst.ip()));
+    let was_for_it = case.furthest().is_some_and(|path| ended(path.last().tuple().dst.ip()))
+        || case.flow.backend_delisted.is_some();
     let never_left_it = case.request.is_none_or(|path| path.hops().next().is_none());
     let stalled = matches!(case.failure, Failure::Stalled(_));
     is_symptom && (was_for_it || ((never_left_it || stalled) && ended(case.flow.asked.src.ip())))
@@ -64,6 +75,13 @@ pub fn is_rule_lag(case: &Case<'_>, cause: Cause, sent: Time) -> bool {
         // A connection keeps the backend that its first packet got.
         RuleLag::OldEndpoint => {
             lag.was_listed(name, backend, flow.started) || rules_changed() || remembered()
+        }
+        // No proxy deletes a TCP entry. On a busy node a new connection meets one now and then.
+        RuleLag::OldEntry if flow.proto() == Protocol::Tcp => {
+            backend.is_some()
+                && (lag.was_listed(name, backend, flow.started)
+                    || (case.world.mode.is_monitor() && lag.is_remembered(name, backend)))
+                || rules_changed()
         }
         // A trace may end before it is known whether the proxy deletes the entry.
         RuleLag::OldEntry => {

@@ -1,24 +1,27 @@
 //! Gives one flow its outcome and, if it failed, its cause.
 
 mod excuses;
+mod proof;
 mod remember;
 
 use std::{sync::Arc, time::Duration};
 
+pub use self::excuses::Excuse;
 use self::excuses::{is_after_pod_ended, is_only_shaped, is_rule_lag};
+use self::proof::{Proof, despite_gaps};
 use crate::{
     evidence::Answers,
-    facts::{Diagnosis, Note},
-    flows::{Client, DropKind, Failure, Flow, Interest, PATIENCE, Path, Progress},
+    facts::Diagnosis,
+    flows::{DropKind, Failure, Flow, Interest, PATIENCE, Path, Progress},
     model::{
-        cause::{AppliesTo, Revised, Shown, Sign},
+        cause::{AppliesTo, Revised, Shown},
         net::{Protocol, Time},
         packet::Kind,
         query::{Conntrack, Query, Question},
         report::{FlowReport, Outcome},
     },
     rules::{self, Case},
-    world::{GapKind, World},
+    world::{Peer, World},
 };
 
 const PERSISTENT: Duration = Duration::from_secs(5);
@@ -32,13 +35,15 @@ pub struct Judgement {
     /// Whether the flow went to a virtual address, such as a ClusterIP.
     pub is_virtual: bool,
     /// The other node that its packets left for.
-    pub peer: Option<String>,
-    /// The user said to ignore its cause, or it is no fault: rules lagged behind a change, or its pod ended.
-    pub ignored: bool,
+    pub peer: Option<Peer>,
+    /// Why its failure makes no finding, if it makes none.
+    pub excuse: Option<Excuse>,
     /// It has no outcome, because its answer may be among events that are missing.
     pub lacks_events: bool,
     /// The time of the flow's latest evidence, whether of success or of failure.
     pub at: Time,
+    /// When it sent its first packet that was not answered.
+    pub failing_since: Time,
     /// Whether it has kept failing for several seconds.
     pub persists: bool,
     /// When to look again, if no packet comes first.
@@ -104,6 +109,9 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
                 None => (Outcome::Delivered, None),
             }
         }
+        Progress::Succeeded if let Some(found) = rules::misdelivered(&case(Failure::Silent)) => {
+            (Outcome::Misrouted, Some(found))
+        }
         Progress::Succeeded if flow.was_retried() => {
             (Outcome::Delivered, rules::diagnose(&first_try(case(Failure::Silent)))?)
         }
@@ -135,6 +143,9 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
                 }
                 Proof::Stands(diagnosis) => {
                     paths = (case.request, case.reply);
+                    let is_in_scope = flow.interest == Interest::Judged;
+                    let diagnosis =
+                        diagnosis.or_else(|| is_in_scope.then(|| rules::unexplained(&case)));
                     outlived_its_pod = is_after_pod_ended(&case, diagnosis.as_ref());
                     (outcome_of(&case, diagnosis.as_ref()), diagnosis.filter(|_| !outlived_its_pod))
                 }
@@ -143,18 +154,19 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
     };
 
     let cause = diagnosis.as_ref().map(|diagnosis| diagnosis.cause);
-    let ignored = cause.is_some_and(|cause| flow.ignores(cause, world));
     let sent = paths.0.map_or(flow.started, Path::started);
-    let lagging = cause.is_some_and(|cause| is_rule_lag(&case(Failure::Silent), cause, sent));
+    let excuse = match cause {
+        _ if outlived_its_pod => Some(Excuse::PodEnded),
+        Some(cause) if flow.ignores(cause, world) => Some(Excuse::Ignored),
+        Some(cause) if is_rule_lag(&case(Failure::Silent), cause, sent) => Some(Excuse::RuleLag),
+        _ => None,
+    };
     // A socket may go on sending long after the packet that failed.
     let failed = match outcome {
         Outcome::Stalled | Outcome::Reset => flow.last_seen,
         _ => paths.1.map_or(sent, |reply| reply.started().max(sent)),
     };
-    let left = flow.client != Client::External && flow.requests().any(|path| path.exit().is_some());
-    let peer = case(Failure::Silent)
-        .node_of(flow.destination().ip())
-        .filter(|node| left && *node != world.run.node);
+    let failing_since = if outcome.is_failure() { flow.failing_since() } else { flow.last_seen };
     let report = flow.report((outcome, cause.filter(|_| outcome.is_failure())), paths, world);
     Ok(Judgement {
         count: 1,
@@ -163,44 +175,18 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
         diagnosis: diagnosis.map(Arc::new),
         interest: flow.interest,
         is_virtual: flow.target.is_virtual(),
-        peer: peer.map(Into::into),
+        peer: case(Failure::Silent).peer(),
         lacks_events,
-        ignored: ignored || lagging || outlived_its_pod,
+        excuse,
         at: match flow.proto() {
             // Silence is a failure only once it has lasted.
-            _ if outcome.is_failure() => failed.max(world.now.min(flow.failing_since() + PATIENCE)),
+            _ if outcome.is_failure() => failed.max(world.now.min(failing_since + PATIENCE)),
             Protocol::Udp => answer.map_or(flow.last_seen, Path::started),
             Protocol::Tcp => flow.established.unwrap_or(flow.started),
         },
-        persists: outcome.is_failure() && failed - flow.failing_since() >= PERSISTENT,
+        failing_since,
+        persists: outcome.is_failure() && failed - failing_since >= PERSISTENT,
         review,
-    })
-}
-
-/// Whether a failure holds although events may be missing.
-enum Proof {
-    Stands(Option<Diagnosis>),
-    Missing,
-}
-
-/// Diagnoses a failure. One that rests on silence alone needs a time without any gap.
-fn despite_gaps(case: &Case<'_>) -> Result<Proof, Query> {
-    let rests_on_silence = match case.failure {
-        Failure::Silent | Failure::NeverSent => true,
-        Failure::Lookup => case.flow.lookup_error().is_none(),
-        Failure::Refused | Failure::Untranslated | Failure::Stalled(_) | Failure::Reset => false,
-    };
-    let is_in_doubt = rests_on_silence && case.loss().is_none();
-    let gap = is_in_doubt.then(|| case.flow.silence_gap(case.world)).flatten();
-    let diagnosis = rules::diagnose(case)?;
-    let shows_in_path = |diagnosis: &Diagnosis| diagnosis.cause.traits().sign == Sign::Path;
-    Ok(match gap.filter(|_| !diagnosis.as_ref().is_some_and(shows_in_path)) {
-        None => Proof::Stands(diagnosis),
-        // Such records are mostly of a later release's kinds, which say nothing of replies.
-        Some(GapKind::Unreadable) => Proof::Stands(
-            diagnosis.map(|found| found.certain(false).notes([Note::UnreadableRecords])),
-        ),
-        Some(GapKind::Unrecorded | GapKind::Lost) => Proof::Missing,
     })
 }
 

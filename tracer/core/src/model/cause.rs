@@ -38,11 +38,13 @@ causes! {
     //                     scope   sign      applies   outcome      absorbed by rule lag    revised
     UplinkDown:            Node    NodeState Unsent    AsSeen       Nothing     Never       Usual;
     CniNotReady:           Node    NodeState OneWay    AsSeen       Nothing     Never       Usual;
-    VipNotTranslated:      Node    Path      OneWay    Untranslated Nothing     NewRules    Usual;
-    FrontendNotTranslated: Node    Path      OneWay    Untranslated Nothing     NewRules    Usual;
+    VipNotTranslated:      Node    Path      OneWay    Untranslated Nothing     NewRules    Always;
+    FrontendNotTranslated: Node    Path      OneWay    Untranslated Nothing     NewRules    Always;
     StaleEndpoint:         Node    Failure   Answered  Misrouted    Nothing     OldEndpoint Always;
     StaleConntrack:        Node    Failure   OneWay    Misrouted    Nothing     OldEntry    InDoubt;
     ReplyNotTranslated:    Node    Path      OneWay    Misrouted    Nothing     Never       Usual;
+    SourceNotTranslated:   Node    Failure   TwoWay    Misrouted    Either      Never       Always;
+    DuplicateAddress:      Node    Path      Answered  Misrouted    Nothing     Never       Usual;
     HairpinBlocked:        Node    Failure   OneWay    AsSeen       Nothing     Never       Usual;
     FirewallDrop:          Node    Drop      OneWay    AsSeen       Nothing     NewVip      Usual;
     BpfDrop:               Node    Drop      OneWay    AsSeen       Nothing     Never       Usual;
@@ -53,6 +55,8 @@ causes! {
     WrongRoute:            Node    Failure   TwoWay    Misrouted    Either      Never       Usual;
     RoutingLoop:           Node    Path      OneWay    Misrouted    EndedPod    Never       Usual;
     NeighborFailed:        Node    Drop      OneWay    AsSeen       Either      Never       Usual;
+    FdbEntryMissing:       Node    Drop      OneWay    AsSeen       Nothing     Never       Usual;
+    NodeIsolated:          Node    Silence   TwoWay    AsSeen       NodeState   Never       Always;
     WrongMac:              Node    Drop      OneWay    AsSeen       Nothing     Never       Usual;
     MtuBlackHole:          Node    Failure   OneWay    AsSeen       Either      Never       Usual;
     BadChecksum:           Node    Drop      OneWay    AsSeen       Nothing     Never       Usual;
@@ -63,6 +67,8 @@ causes! {
     KernelDrop:            Node    Drop      OneWay    AsSeen       Either      Never       Usual;
     PolicyDrop:            Policy  Drop      OneWay    AsSeen       Nothing     Never       Usual;
     ProxyRefused:          Pod     Drop      OneWay    AsSeen       Nothing     Never       Usual;
+    PodBypassesNode:       Pod     Path      Unsent    Misrouted    Nothing     Never       Usual;
+    PortsExhausted:        Pod     Path      Unsent    AsSeen       Nothing     Never       Usual;
     DnsFailure:            Service Failure   TwoWay    AsSeen       Nothing     Never       Always;
     NoEndpoints:           Service Failure   OneWay    AsSeen       Nothing     Never       Usual;
     NoSuchPort:            Service Failure   OneWay    AsSeen       Nothing     Never       Usual;
@@ -72,6 +78,7 @@ causes! {
     RejectedRemotely:      Network Failure   OneWay    AsSeen       Nothing     Never       Usual;
     NoReply:               Network Silence   TwoWay    AsSeen       NodeState   Never       Always;
     LostBetweenNodes:      Network Silence   OneWay    AsSeen       Nothing     Never       Usual;
+    Unexplained:           Unknown Failure   TwoWay    AsSeen       Either      NewRules    Always;
 }
 
 impl Cause {
@@ -98,7 +105,7 @@ pub(crate) struct Traits {
     pub revised: Revised,
 }
 
-/// Where a fault lies. Only `Node` lowers a node's status.
+/// Where a fault lies. Only `Node` makes a node degraded or broken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -108,6 +115,8 @@ pub enum Scope {
     Service,
     Pod,
     Policy,
+    /// The evidence does not say. It may be this node, which is then not called healthy.
+    Unknown,
 }
 
 /// What shows a cause.
@@ -115,7 +124,7 @@ pub enum Scope {
 pub(crate) enum Sign {
     /// The node's links, addresses, routes or CNI configuration.
     NodeState,
-    /// The way that a packet went. That holds even if a reply was among events that were lost.
+    /// The way that a packet went, or the state that kept it from being sent. That holds even if a reply was among events that were lost.
     Path,
     /// A drop that the kernel reported.
     Drop,

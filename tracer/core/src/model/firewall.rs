@@ -106,6 +106,8 @@ pub struct Dropped<'a> {
     pub input: Option<&'a str>,
     /// A SYN, which conntrack never finds established.
     pub opening: bool,
+    /// False for a fragment after the first.
+    pub has_ports: bool,
 }
 
 impl Condition {
@@ -115,6 +117,7 @@ impl Condition {
         match self {
             Self::Source(nets) => Some(nets.iter().any(|net| net.contains(&src.ip()))),
             Self::Destination(nets) => Some(nets.iter().any(|net| net.contains(&dst.ip()))),
+            Self::SourcePort(_) | Self::DestinationPort(_) if !packet.has_ports => None,
             Self::SourcePort(ports) => Some(ports.iter().any(|range| range.contains(&src.port()))),
             Self::DestinationPort(ports) => {
                 Some(ports.iter().any(|range| range.contains(&dst.port())))

@@ -132,9 +132,26 @@ pub struct RoutingRule {
     pub rejects: bool,
     /// As `ip rule` would print it.
     pub text: String,
+    /// The mark and the mask that it matches.
+    pub mark: Option<(u32, u32)>,
 }
 
 impl RoutingRule {
+    /// Whether it applies only to some source addresses.
+    pub fn is_by_source(&self) -> bool {
+        self.from.is_some_and(|net| net.prefix_len() > 0)
+    }
+
+    /// Whether it applies only to some marks, and `mark` is one of them.
+    pub fn is_for_mark(&self, mark: u32) -> bool {
+        self.mark.is_some_and(|(value, mask)| (value ^ mark) & mask == 0)
+    }
+
+    /// Whether it has no condition on the mark, or one that `mark` meets.
+    pub fn allows_mark(&self, mark: u32) -> bool {
+        self.mark.is_none() || self.is_for_mark(mark)
+    }
+
     /// Whether its addresses allow this packet. It may have other conditions.
     pub fn may_match(&self, src: IpAddr, dst: IpAddr) -> bool {
         self.family == Family::of(dst)
@@ -153,6 +170,18 @@ pub struct PodNetwork {
     pub mtu: u32,
     /// It holds a tap device, so its workload runs in a guest with a network stack of its own.
     pub has_guest: bool,
+}
+
+impl PodNetwork {
+    /// The address that it has in a family on its end of [`Self::link`].
+    pub fn address(&self, family: Family) -> Option<IpAddr> {
+        self.addresses.iter().copied().find(|ip| Family::of(*ip) == family)
+    }
+
+    /// Whether it has further addresses in a family, as a pod with a second network does.
+    pub fn is_multihomed(&self, family: Family) -> bool {
+        self.addresses.iter().filter(|ip| Family::of(**ip) == family).count() > 1
+    }
 }
 
 /// What the CNI configuration folders hold.
@@ -181,6 +210,8 @@ pub struct Host {
     pub pods: BTreeMap<IfIndex, Arc<PodNetwork>>,
     pod_by_address: BTreeMap<IpAddr, Arc<PodNetwork>>,
     pod_by_netns: BTreeMap<NetnsId, Arc<PodNetwork>>,
+    /// The addresses that several running pods have.
+    duplicates: BTreeMap<IpAddr, Vec<Arc<PodNetwork>>>,
 }
 
 impl Host {
@@ -207,6 +238,30 @@ impl Host {
         self.pod_by_netns = pods().map(|pod| (pod.netns, pod.clone())).collect();
         self.pod_by_address =
             pods().flat_map(|pod| pod.addresses.iter().map(|ip| (*ip, pod.clone()))).collect();
+        let running = pods().filter(|pod| self.links.get(&pod.link).is_some_and(|l| l.carrier));
+        self.duplicates.clear();
+        for pod in running {
+            for ip in Family::ALL.into_iter().filter_map(|family| pod.address(family)) {
+                let holders = self.duplicates.entry(ip).or_default();
+                if holders.iter().all(|holder| holder.netns != pod.netns) {
+                    holders.push(pod.clone());
+                }
+            }
+        }
+        self.duplicates.retain(|_, holders| holders.len() > 1);
+    }
+
+    /// The running pods that have this address, if there are several.
+    pub fn pods_sharing(&self, ip: IpAddr) -> &[Arc<PodNetwork>] {
+        self.duplicates.get(&ip).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether `ip` is a group's address, or the broadcast address of one of the node's subnets.
+    pub fn is_group(&self, ip: IpAddr) -> bool {
+        let is_broadcast = |net: IpNet| net.prefix_len() < 31 && net.broadcast() == ip;
+        ip.is_multicast()
+            || ip == std::net::Ipv4Addr::BROADCAST
+            || (ip.is_ipv4() && self.addresses.iter().any(|address| is_broadcast(address.net)))
     }
 
     pub fn link_named(&self, name: &str) -> Option<&Arc<Link>> {
@@ -255,6 +310,11 @@ impl Host {
     /// Whether every pod interface's namespace was found, so that a missing pod is really missing.
     pub fn knows_every_pod(&self) -> bool {
         self.pod_links().all(|link| self.pods.contains_key(&link.index))
+    }
+
+    /// Whether a policy rule for this source may choose the route.
+    pub fn routes_by_source(&self, src: IpAddr, dst: IpAddr) -> bool {
+        self.rules.iter().any(|rule| rule.is_by_source() && rule.may_match(src, dst))
     }
 
     /// The most specific route to `ip` in one table.

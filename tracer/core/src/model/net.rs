@@ -46,6 +46,13 @@ identifier!(
 );
 identifier!(Mac([u8; 6]));
 
+impl PacketKey {
+    /// For a SYN-ACK or a RST, the key of the SYN that it acknowledges.
+    pub fn of_acknowledged_syn(self) -> Self {
+        Self(u64::from((self.0 as u32).wrapping_sub(1)) << u32::BITS)
+    }
+}
+
 impl Time {
     pub fn before(self, duration: Duration) -> Self {
         Self(self.0.saturating_sub(duration.as_nanos() as u64))

@@ -29,6 +29,9 @@ pub enum Observation {
     Hooked(Hooked),
     /// Something that this run cannot see, as a sentence.
     Blind(String),
+    /// Like `Blind`, for a blind spot that could hide a failure. It withholds `healthy`, and is
+    /// repeated every few seconds for as long as it lasts.
+    Impaired(String),
     /// What this round of probes leaves out, as sentences.
     Untested(Vec<String>),
     /// Every hook that could be attached has been.

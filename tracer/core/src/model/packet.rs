@@ -66,6 +66,16 @@ pub struct Packet {
     pub len: u16,
     pub ttl: u8,
     pub tunnel: Option<Tunnel>,
+    /// None for a whole packet. A later fragment has the tuple and key of its first one.
+    pub fragment: Option<Fragment>,
+}
+
+/// A part of a fragmented IP packet.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fragment {
+    First,
+    /// Any other. Only its drop is seen.
+    Later,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

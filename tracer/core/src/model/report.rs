@@ -19,7 +19,7 @@ pub struct Start {
     pub hooks: Vec<Hook>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum ClientKind {
@@ -133,6 +133,9 @@ pub struct DropReport {
     pub interface: Option<String>,
     pub in_pod: bool,
     pub of_reply: bool,
+    /// Whether only a fragment after the first was dropped.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub later_fragment: bool,
     /// Set for a drop from another node's recording.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
@@ -215,6 +218,8 @@ pub struct FindingHistory {
     pub last: Time,
     /// One of them kept failing.
     pub persists: bool,
+    /// Other flows of the run speak against most of them.
+    pub is_contradicted: bool,
     /// It is about no one Service or address.
     pub of_node: bool,
     pub paths: Vec<(ClientKind, Protocol, SocketAddr)>,
@@ -304,12 +309,69 @@ pub struct Retried {
     pub first_packet: BTreeMap<String, u64>,
 }
 
+/// What became of each failed flow. The fields add up to the verdict's `failed`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct FailedSplit {
+    pub in_finding: u64,
+    /// It failed in the seconds that a proxy takes to apply a change.
+    pub rule_lag: u64,
+    pub pod_ended: u64,
+    /// The user asked to ignore its cause.
+    pub ignored: u64,
+    /// It was only shown, or was only evidence for another flow.
+    pub not_in_scope: u64,
+    /// It has a cause, which too few flows have for a monitor to raise a finding.
+    pub under_threshold: u64,
+}
+
+impl FailedSplit {
+    /// Each count, with what it counts in words.
+    pub fn parts(&self) -> [(u64, &'static str); 6] {
+        let Self { in_finding, rule_lag, pod_ended, ignored, not_in_scope, under_threshold } =
+            *self;
+        [
+            (in_finding, "in findings"),
+            (rule_lag, "while rules lagged behind a change"),
+            (pod_ended, "after their pod had ended"),
+            (ignored, "with a cause that is ignored"),
+            (not_in_scope, "not in scope"),
+            (under_threshold, "too few for a finding"),
+        ]
+    }
+
+    pub fn total(&self) -> u64 {
+        self.parts().iter().map(|(count, _)| count).sum()
+    }
+}
+
+impl std::ops::AddAssign for FailedSplit {
+    fn add_assign(&mut self, other: Self) {
+        let Self { in_finding, rule_lag, pod_ended, ignored, not_in_scope, under_threshold } =
+            other;
+        self.in_finding += in_finding;
+        self.rule_lag += rule_lag;
+        self.pod_ended += pod_ended;
+        self.ignored += ignored;
+        self.not_in_scope += not_in_scope;
+        self.under_threshold += under_threshold;
+    }
+}
+
+/// Such as "10 in findings, 3 not in scope".
+impl std::fmt::Display for FailedSplit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let parts = self.parts().into_iter().filter(|(count, _)| *count > 0);
+        f.write_str(&itertools::join(parts.map(|(count, what)| format!("{count} {what}")), ", "))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Verdict {
     pub node: String,
     pub status: Status,
     pub flows: u64,
     pub failed: u64,
+    pub failed_split: FailedSplit,
     pub lost: u64,
     pub findings: Vec<Finding>,
     pub summary: String,

@@ -12,13 +12,17 @@ use super::{
 use crate::{
     facts::{
         Diagnosis,
-        backend::{BackendOverloaded, BackendRefused, BackendUnreachable, Refusal},
+        backend::{
+            BackendDeparted, BackendOverloaded, BackendRefused, BackendUnreachable, Listing,
+            Refusal,
+        },
     },
     flows::{DropKind, Failure},
     model::{
         net::{NetnsId, Protocol},
         packet::{IcmpMeaning, Kind},
         query::Listeners,
+        service::EndpointState,
     },
 };
 
@@ -51,6 +55,16 @@ fn is_gone(case: &Case<'_>, backend: SocketAddr) -> RuleResult {
         listed_pod: service.endpoint_at(backend.ip()).and_then(|endpoint| endpoint.pod.clone()),
         dead_link: link.map(|link| link.name.clone()),
     }))
+}
+
+/// Finds a backend on another node that had ended before its endpoint was removed.
+pub fn backend_departed(case: &Case<'_>) -> RuleResult {
+    let removed_after = case.flow.backend_delisted.or_skip()? - case.flow.started;
+    let is_unreachable = case.reply.is_some_and(|reply| {
+        matches!(reply.kind(), Kind::Icmp(icmp) if icmp.meaning() == IcmpMeaning::HostUnreachable)
+    });
+    require(case.peer().is_some() && (case.is_silence() || is_unreachable))?;
+    Ok(Diagnosis::of(BackendDeparted { flow: case.facts(), removed_after }).certain(is_unreachable))
 }
 
 /// The namespace of a backend that is on this node.
@@ -90,7 +104,11 @@ pub fn backend_refused(case: &Case<'_>) -> RuleResult {
         listeners.iter().map(|listener| listener.address).sorted_by_key(nearest).collect()
     });
     let place = netns.map(|netns| case.place(netns));
-    Ok(Diagnosis::of(BackendRefused { flow: case.facts(), how, place, listeners }))
+    let endpoint = case.flow.target.service().and_then(|service| service.endpoint_at(backend.ip()));
+    let removed_after = case.flow.backend_delisted.map(|time| time - case.flow.started);
+    let listing =
+        endpoint.filter(|e| e.state == EndpointState::Ready).map(|_| Listing { removed_after });
+    Ok(Diagnosis::of(BackendRefused { flow: case.facts(), listing, how, place, listeners }))
 }
 
 /// Finds a backend whose accept queue is full. The kernel then ignores SYNs, and often reports no

@@ -15,7 +15,7 @@ use crate::{
         query::{Answer, Firewall, Query, Question, RouteError, RouteTo},
         service::{Endpoint, EndpointState, Service, ServicePort},
     },
-    world::World,
+    world::{Peer, PeerAddress, World},
 };
 
 /// Why a rule gives no diagnosis.
@@ -53,6 +53,14 @@ pub struct Loss<'a> {
     pub drop: &'a Arc<Drop>,
     pub kind: DropKind,
     pub netns: NetnsId,
+}
+
+impl<'a> Loss<'a> {
+    pub fn of(path: &'a Path) -> Option<Self> {
+        let hop = path.fatal_drop()?;
+        let drop = hop.drop()?;
+        Some(Self { path, hop, drop, kind: hop.dropped?, netns: drop.netns })
+    }
 }
 
 /// A failed flow, with the request and the reply that best show its failure.
@@ -147,10 +155,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn loss(&self) -> Option<Loss<'a>> {
-        let path = self.furthest()?;
-        let hop = path.fatal_drop()?;
-        let drop = hop.drop()?;
-        Some(Loss { path, hop, drop, kind: hop.dropped?, netns: drop.netns })
+        Loss::of(self.furthest()?)
     }
 
     pub fn loss_of(&self, wanted: impl Fn(DropKind) -> bool) -> RuleResult<Loss<'a>> {
@@ -163,12 +168,21 @@ impl<'a> Case<'a> {
 
     /// The route for a packet as the node forwarded it, or as it sent it.
     pub fn route_of(&self, path: &Path) -> RuleResult<Option<&'a Result<Route, RouteError>>> {
-        let last = path.fatal_drop().unwrap_or(path.last());
+        self.ask(self.route_question(path))
+    }
+
+    pub fn route_question(&self, path: &Path) -> RouteTo {
+        let (host, last) = (&self.world.host, path.fatal_drop().unwrap_or(path.last()));
         let netns = last.dropped_in().unwrap_or(self.node_netns());
-        let forwarded = path.arrival().filter(|_| netns == self.node_netns()).and_then(|hop| {
-            Some((hop.tuple().src.ip(), self.world.host.routing_link(hop.link.as_ref()?)))
+        let (dst, on_node) = (last.tuple().dst.ip(), netns == self.node_netns());
+        let forwarded = path
+            .arrival()
+            .filter(|_| on_node)
+            .and_then(|hop| Some((hop.tuple().src.ip(), host.routing_link(hop.link.as_ref()?))));
+        let source = Some(path.first().tuple().src.ip()).filter(|src| {
+            on_node && forwarded.is_none() && host.owns(*src) && host.routes_by_source(*src, dst)
         });
-        self.ask(RouteTo { netns, dst: last.tuple().dst.ip(), forwarded, mark: last.seen.mark })
+        RouteTo { netns, dst, forwarded, mark: last.seen.mark, source }
     }
 
     pub fn route_from(
@@ -176,7 +190,7 @@ impl<'a> Case<'a> {
         netns: NetnsId,
         dst: IpAddr,
     ) -> RuleResult<Option<&'a Result<Route, RouteError>>> {
-        self.ask(RouteTo { netns, dst, forwarded: None, mark: 0 })
+        self.ask(RouteTo::plain(netns, dst))
     }
 
     /// The Service, its port and the address used, for a flow to one of its virtual addresses.
@@ -203,6 +217,23 @@ impl<'a> Case<'a> {
 
     pub fn node_netns(&self) -> NetnsId {
         self.world.run.netns
+    }
+
+    /// The other node that the flow's packets left for, unless they were only passed on.
+    pub fn peer(&self) -> Option<Peer> {
+        let (flow, to) = (self.flow, self.flow.destination().ip());
+        let left = flow.requests().any(|path| path.exit().is_some())
+            || (flow.predates_run && flow.paths.is_empty());
+        let node = (left && flow.client != Client::External).then(|| self.node_of(to))??;
+        let is_own = self.world.cluster.node(node).is_some_and(|node| node.addresses.contains(&to));
+        let kind = if is_own { PeerAddress::Node } else { PeerAddress::Pod };
+        (node != self.node()).then(|| Peer { node: node.into(), path: (flow.family(), kind) })
+    }
+
+    /// Whether nothing came back, and nothing was dropped on this node.
+    pub fn is_silence(&self) -> bool {
+        let waits = matches!(self.failure, Failure::Silent | Failure::Stalled(Direction::Request));
+        waits && self.reply.is_none() && self.loss().is_none()
     }
 
     /// The node that an address is on.

@@ -21,32 +21,32 @@ use crate::{
     },
 };
 
-/// Finds a UDP flow that conntrack pins to an old backend. An entry lasts for as long as its socket
-/// keeps sending, whatever the rules become.
+/// Finds a flow that conntrack pins to an old backend, or to no translation. An entry lasts for as
+/// long as its socket keeps sending, whatever the rules become.
 pub fn stale_conntrack(case: &Case<'_>) -> RuleResult {
     let flow = case.flow;
-    require(
-        flow.proto() == Protocol::Udp
-            && flow.target.is_virtual()
-            && case.failure != Failure::Lookup,
-    )?;
+    require(flow.target.is_virtual() && case.is_in_handshake() && case.failure != Failure::Lookup)?;
     let (backend, vip) = (flow.backend(), flow.asked.dst);
     let service = flow.target.service().filter(|service| service.endpoints.is_some());
     let unlisted =
         service.zip(backend).is_some_and(|(service, to)| service.endpoint_at(to.ip()).is_none());
+    // A handshake rightly keeps a backend that was listed when it began.
+    require(flow.proto() == Protocol::Udp || backend.is_none() || unlisted)?;
     let last_sent = flow.requests().next_back().or_skip()?.started();
-    let fresh = case.world.history.served.get(&(Protocol::Udp, vip));
-    let newer = |started| flow.predates_run || started > flow.started;
+    let fresh = case.world.history.served.get(&(flow.proto(), vip));
+    let newer = |started| flow.has_old_entry() || started > flow.started;
     let fresh = fresh.filter(|fresh| newer(fresh.started) && fresh.backend != backend);
-    // Without a translation it must have gone on failing meanwhile, or the rules were just restored.
-    let fresh = fresh.filter(|fresh| backend.is_some() || last_sent > fresh.started);
+    // Otherwise the rules were only just restored, or they leave out this one client.
+    let working = case.client_whose_new_flows_work();
+    let needs_proof = backend.is_none() || flow.proto() == Protocol::Tcp;
+    let fresh = fresh.filter(|_| working.is_some() || !needs_proof);
     require(fresh.is_some() || unlisted)?;
 
     let ruleset = case
         .ruleset(case.node_netns())?
         .filter(|rules| !rules.nat_tables(flow.family()).is_empty());
     let in_rules = ruleset.zip(backend).map(|(ruleset, to)| ruleset.translates_to(to));
-    let long_lived = flow.predates_run || flow.last_answer().is_some();
+    let long_lived = flow.has_old_entry() || flow.last_answer().is_some();
     require(match (backend, in_rules) {
         (None, _) => case.request.is_some_and(|request| request.exit().is_some()),
         (Some(_), Some(false)) => fresh.is_some() || long_lived,
@@ -59,7 +59,10 @@ pub fn stale_conntrack(case: &Case<'_>) -> RuleResult {
             unlisted && fresh.as_ref().is_some_and(|fresh| long_lived || last_sent > fresh.started)
         }
     })?;
-    let entry = case.ask(Conntrack { tuple: flow.asked })?.and_then(Option::as_ref);
+    let entry = case.ask(Conntrack { tuple: flow.asked })?;
+    // A flow that is not tracked at all has no entry to be pinned by.
+    require(backend.is_some() || entry != Some(&None))?;
+    let entry = entry.and_then(Option::as_ref);
     let facts = StaleConntrack {
         flow: case.facts(),
         old_backend: backend,
@@ -67,7 +70,8 @@ pub fn stale_conntrack(case: &Case<'_>) -> RuleResult {
         entry: entry.copied(),
         endpoints: case.endpoints(),
     };
-    Ok(Diagnosis::of(facts).certain(fresh.is_some()))
+    let by_own_client = working.is_some_and(|working| working.client == flow.client);
+    Ok(Diagnosis::of(facts).certain(fresh.is_some() && (backend.is_some() || by_own_client)))
 }
 
 pub fn conntrack_invalid(case: &Case<'_>) -> RuleResult {

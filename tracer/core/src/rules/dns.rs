@@ -1,6 +1,6 @@
 //! DNS failures: the query reached the resolver, and got an error or no answer.
 
-use super::{Case, RuleResult, case::require};
+use super::{Case, RuleResult, case::require, contrast::MOMENT};
 use crate::{
     facts::{
         Diagnosis,
@@ -15,8 +15,11 @@ pub fn dns_failure(case: &Case<'_>) -> RuleResult {
     let resolver = flow.destination();
     let here = world.is_local(resolver.ip());
     // The resolver is blamed for silence only if the query is known to have reached it.
-    let reached =
-        here || world.history.resolvers.contains(&resolver.ip()) && flow.last_answer().is_none();
+    let answered = [&world.history.resolvers, &world.history.reached]
+        .map(|answers| answers.get(&resolver.ip()).map(|span| span.last));
+    let reached = here
+        || answered.into_iter().flatten().any(|time| time + MOMENT >= flow.started)
+            && flow.last_answer().is_none();
     require(
         case.failure == Failure::Lookup
             || (case.failure == Failure::Silent && case.reply.is_none() && reached),

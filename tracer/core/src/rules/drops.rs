@@ -1,4 +1,4 @@
-//! Drops by a queue or for a checksum, and drops that no other rule names.
+//! Drops by a queue or for a checksum.
 
 use super::{
     Case, NoDiagnosis, RuleResult,
@@ -7,7 +7,7 @@ use super::{
 use crate::{
     facts::{
         Diagnosis,
-        drops::{BadChecksum, KernelDrop, QueueDrop, UnplacedQueueDrop},
+        drops::{BadChecksum, QueueDrop, UnplacedQueueDrop},
     },
     flows::{DropKind, Failure},
     model::query::Qdiscs,
@@ -57,9 +57,4 @@ pub fn bad_checksum(case: &Case<'_>) -> RuleResult {
         sender,
         sender_node: case.node_of(sender).map(Into::into),
     }))
-}
-
-pub fn kernel_drop(case: &Case<'_>) -> RuleResult {
-    let loss = case.loss_of(|kind| kind != DropKind::TooBig)?;
-    Ok(Diagnosis::of(KernelDrop { subject: case.subject(), drop: case.drop_site(loss) }))
 }

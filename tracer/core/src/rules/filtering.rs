@@ -12,9 +12,10 @@ use crate::{
         filtering::{BpfDrop, DroppingHook, FirewallDrop, RefusedCall, RuleSearch},
         translation::Untranslated,
     },
-    flows::{DropKind, Failure},
+    flows::{Client, DropKind, Failure},
     model::{
         cause::Scope,
+        cluster::Target,
         firewall::{Dropped, NetfilterHook, Suspect},
         net::{Protocol, Tuple},
         packet::{Kind, Tunnel},
@@ -48,13 +49,21 @@ pub fn suspects<'a>(case: &Case<'a>, loss: Loss<'_>) -> RuleResult<Reply<Vec<Sus
     let input = input.map(|link| host.link_name(link.index));
     let (Tuple { proto, src, dst }, hook, input) =
         (loss.hop.tuple(), hook_of(case, loss), input.as_deref());
-    let opening = loss.path.kind() == Kind::Syn;
+    let (opening, has_ports) = (loss.path.kind() == Kind::Syn, !loss.hop.is_later_fragment());
     let packet = match loss.hop.seen.packet.tunnel {
-        None => Dropped { proto: Some(proto), src, dst, hook, input, opening },
+        None => Dropped { proto: Some(proto), src, dst, hook, input, opening, has_ports },
         // Netfilter saw only the outer headers.
         Some(Tunnel { src, dst, port, .. }) => {
             let (src, dst) = ((src, 0).into(), (dst, port.unwrap_or(0)).into());
-            Dropped { proto: port.map(|_| Protocol::Udp), src, dst, hook, input, opening: false }
+            Dropped {
+                proto: port.map(|_| Protocol::Udp),
+                src,
+                dst,
+                hook,
+                input,
+                opening: false,
+                has_ports,
+            }
         }
     };
     Ok(case.reply_to(Firewall { netns: loss.netns })?.map(|ruleset| ruleset.suspects(&packet)))
@@ -136,8 +145,13 @@ pub fn firewall_drop(case: &Case<'_>) -> RuleResult {
         rejects: case.failure == Failure::Refused,
         rules: RuleSearch::of(&suspects),
     };
+    // A node's firewall is meant to keep outsiders from the ports that are no Service's.
+    let is_unasked = case.flow.client == Client::External
+        && matches!(case.flow.target, Target::Other)
+        && case.world.run.filter.to.is_none();
+    let is_nodes = loss.netns == case.node_netns() && !is_unasked;
     Ok(Diagnosis::of(facts)
-        .scope(if loss.netns == case.node_netns() { Scope::Node } else { Scope::Policy })
+        .scope(if is_nodes { Scope::Node } else { Scope::Policy })
         // Conntrack and NAT drop with the same reason.
         .certain(suspects.as_known().is_none_or(|rules| !rules.is_empty())))
 }

@@ -3,25 +3,34 @@
 mod backend;
 mod case;
 mod conntrack;
+mod contrast;
+mod departure;
 mod dns;
 mod drops;
+mod duplicate;
 mod filtering;
+mod isolation;
+mod kernel_drop;
 mod link_layer;
 mod mtu;
 mod naming;
 pub mod node_state;
+mod pod;
 mod policy;
 mod routing;
 mod service;
 mod silence;
 mod switch;
 mod translation;
+mod unexplained;
 mod wrong_route;
 
 pub use case::Case;
 use case::{NoDiagnosis, RuleResult};
+pub use duplicate::misdelivered;
 pub use switch::ended_in_switch;
 pub use translation::has_foreign_backend;
+pub use unexplained::unexplained;
 
 use crate::{facts::Diagnosis, model::query::Query};
 
@@ -31,8 +40,11 @@ const ORDER: &[fn(&Case<'_>) -> RuleResult] = &[
     service::proxy_refused,
     service::no_such_port,
     service::no_endpoints,
+    pod::pod_bypasses_node,
+    pod::ports_exhausted,
     conntrack::stale_conntrack,
     translation::stale_endpoint,
+    duplicate::duplicate_address,
     backend::backend_unreachable,
     translation::reply_not_translated,
     conntrack::conntrack_invalid,
@@ -53,13 +65,17 @@ const ORDER: &[fn(&Case<'_>) -> RuleResult] = &[
     routing::forwarding_disabled,
     link_layer::neighbor_failed,
     drops::queue_drop,
+    isolation::fdb_entry_missing,
     routing::no_route,
     wrong_route::wrong_route,
+    departure::source_not_translated,
     backend::backend_refused,
     backend::backend_overloaded,
+    backend::backend_departed,
+    isolation::node_isolated,
     dns::dns_failure,
     silence::rejected_remotely,
-    drops::kernel_drop,
+    kernel_drop::kernel_drop,
     silence::no_reply,
 ];
 

@@ -53,7 +53,7 @@ impl Case<'_> {
             return Place::Node(self.node().into());
         }
         let Some(network) = self.world.host.pod_in(netns) else { return Place::UnknownPod };
-        match network.addresses.iter().find_map(|ip| self.world.cluster.pod_with(*ip)) {
+        match self.world.pod_of(network) {
             Some(pod) => Place::Pod(pod.name.clone()),
             None => Place::PodBehind(self.world.host.link_name(network.link)),
         }
@@ -68,6 +68,8 @@ impl Case<'_> {
     pub fn drop_site(&self, loss: Loss<'_>) -> DropSite {
         DropSite {
             direction: loss.path.direction,
+            kind: loss.path.kind(),
+            is_later_fragment: loss.hop.is_later_fragment(),
             tuple: loss.hop.tuple(),
             place: self.place(loss.netns),
             after: loss.path.hops().next_back().map(|hop| hop.interface().into()),
@@ -88,6 +90,21 @@ impl Case<'_> {
         let age = (flow.pod.as_ref())
             .and_then(|pod| Some(Note::PodAge(pod.name.clone(), world.age_of(pod, flow.started)?)));
         let unhooked = flow.unhooked(world).map(Note::Unhooked);
-        diagnosis.notes([change, age, unhooked].into_iter().flatten())
+        let mark = self.loss().filter(|loss| loss.netns == self.node_netns()).and_then(|loss| {
+            let (mark, tuple) = (loss.hop.seen.mark, loss.hop.tuple());
+            let mut rules = world.host.rules.iter().filter(|rule| rule.is_for_mark(mark));
+            let rule =
+                rules.find(|rule| mark != 0 && rule.may_match(tuple.src.ip(), tuple.dst.ip()));
+            Some(Note::Mark(mark, rule?.clone()))
+        });
+        let shown = self.loss().map(|loss| (loss.path.direction, loss.path.kind()));
+        let is_other = |path: &&Path| {
+            path.started() >= flow.failing_since()
+                && shown
+                    .is_none_or(|(way, kind)| way != path.direction || !kind.is_like(path.kind()))
+        };
+        let other_drop = flow.paths.iter().rev().filter(is_other).find_map(Loss::of);
+        let other_drop = other_drop.map(|loss| Note::AlsoDropped(self.drop_site(loss)));
+        diagnosis.notes([other_drop, mark, change, age, unhooked].into_iter().flatten())
     }
 }

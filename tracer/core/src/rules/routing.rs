@@ -23,7 +23,7 @@ use crate::{
         host::{Link, Role},
         net::{Family, NetnsId},
         packet::{IcmpMeaning, Kind},
-        query::{RouteError, Setting},
+        query::{RouteError, RouteTo, Setting},
     },
 };
 
@@ -99,11 +99,14 @@ pub fn rp_filter(case: &Case<'_>) -> RuleResult {
         _ => (unanswered_pod(case, loss).or_skip()?, loss.hop.tuple().src.ip()),
     };
     let interface = host.link_name(host.routing_link(link));
-    let setting = |scope: &str| {
-        Ok(case.ask(Setting { path: format!("net/ipv4/conf/{scope}/rp_filter") })?.copied())
+    let setting = |scope: &str, name: &str| {
+        Ok(case.ask(Setting { path: format!("net/ipv4/conf/{scope}/{name}") })?.copied())
     };
-    let settings @ [all, own] = [setting("all")?, setting(&interface)?];
-    let back = case.route_from(case.node_netns(), src)?;
+    let both = |name: &str| Ok([setting("all", name)?, setting(&interface, name)?]);
+    let settings @ [all, own] = both("rp_filter")?;
+    let mark = loss.hop.seen.mark;
+    let mark = (mark != 0 && both("src_valid_mark")?.contains(&Some(1))).then_some(mark);
+    let back = case.ask(reverse_route(case, src, loss.hop.tuple().dst.ip(), mark))?;
     if loss.kind != DropKind::ReversePath {
         let is_symmetric =
             back.or_skip()?.as_ref().is_ok_and(|route| route.link == Some(host.routing_link(link)));
@@ -115,8 +118,22 @@ pub fn rp_filter(case: &Case<'_>) -> RuleResult {
         source: src,
         link: interface,
         settings,
+        mark,
         route_back: back.map(|back| back.clone().map(|route| case.named_route(&route))),
     }))
+}
+
+/// The lookup that the kernel makes for `rp_filter`: that of a packet with the two addresses swapped.
+fn reverse_route(case: &Case<'_>, src: IpAddr, dst: IpAddr, mark: Option<u32>) -> RouteTo {
+    let host = &case.world.host;
+    let from = Some(dst).filter(|dst| host.routes_by_source(*dst, src));
+    let pod_link = from.and_then(|ip| host.links.get(&host.pod_with(ip)?.link));
+    RouteTo {
+        forwarded: pod_link.map(|link| (dst, host.routing_link(link))),
+        source: from.filter(|ip| host.owns(*ip)),
+        mark: mark.unwrap_or(0),
+        ..RouteTo::plain(case.node_netns(), src)
+    }
 }
 
 /// The setting that keeps the node from forwarding this packet, if one does.
@@ -179,8 +196,10 @@ pub fn missing_route(case: &Case<'_>, loss: Loss<'_>) -> RuleResult<Vec<Unrouted
 /// The node's routes and rules that reject this packet.
 fn rejecting(case: &Case<'_>, netns: NetnsId, src: IpAddr, dst: IpAddr) -> Vec<Unrouted> {
     let host = &case.world.host;
-    let rules =
-        host.rules.iter().filter(|rule| netns == case.node_netns() && rule.may_match(src, dst));
+    let mark = case.loss().map_or(0, |loss| loss.hop.seen.mark);
+    let rules = (host.rules.iter()).filter(|rule| {
+        netns == case.node_netns() && rule.may_match(src, dst) && rule.allows_mark(mark)
+    });
     let rejecting = rules.filter_map(|rule| match rule.table {
         Some(table) => {
             let route = host.route_in(table, dst).filter(|route| route.kind.rejects())?;

@@ -3,10 +3,11 @@
 use super::{
     Case, NoDiagnosis, RuleResult,
     case::{OrSkip, require},
+    contrast::MOMENT,
 };
 use crate::{
     facts::{
-        Diagnosis,
+        Diagnosis, Note,
         service::{NoEndpoints, NoLocalEndpoints, NoSuchPort, ProxyRefused, TrafficPolicy},
     },
     flows::Client,
@@ -36,11 +37,18 @@ pub fn proxy_refused(case: &Case<'_>) -> RuleResult {
     }))
 }
 
+/// Casts doubt on the claim that nothing serves an address, if another flow to it was answered.
+fn unless_served(case: &Case<'_>, diagnosis: Diagnosis) -> Diagnosis {
+    let contrast = case.contrast(MOMENT);
+    diagnosis.contradicted(contrast.is_some()).notes(contrast.map(Note::Contrast))
+}
+
 pub fn no_such_port(case: &Case<'_>) -> RuleResult {
     let (asked, current) = (case.flow.asked, case.world.cluster.state.age_s.is_none());
     match &case.flow.target {
         Target::Service { service, port: None, .. } => {
-            Ok(Diagnosis::of(NoSuchPort { asked, service: Some(service.clone()) }).certain(current))
+            let facts = NoSuchPort { asked, service: Some(service.clone()) };
+            Ok(unless_served(case, Diagnosis::of(facts).certain(current)))
         }
         // A translated flow shows that this node knows a Service that the cluster state does not.
         Target::Vip { certain }
@@ -49,7 +57,8 @@ pub fn no_such_port(case: &Case<'_>) -> RuleResult {
                     request.last().tuple().dst == asked.dst && case.flow.tracked_backend.is_none()
                 }) =>
         {
-            Ok(Diagnosis::of(NoSuchPort { asked, service: None }).certain(*certain && current))
+            let facts = NoSuchPort { asked, service: None };
+            Ok(unless_served(case, Diagnosis::of(facts).certain(*certain && current)))
         }
         _ => Err(NoDiagnosis::OtherRule),
     }
@@ -63,7 +72,8 @@ pub fn no_endpoints(case: &Case<'_>) -> RuleResult {
     if usable.is_empty() {
         let listed = service.endpoints_of(port, case.flow.family());
         let not_ready = listed.map(|endpoint| case.named(endpoint.address)).collect();
-        return Ok(Diagnosis::of(NoEndpoints { asked, service: name, port: port.port, not_ready }));
+        let facts = NoEndpoints { asked, service: name, port: port.port, not_ready };
+        return Ok(unless_served(case, Diagnosis::of(facts)));
     }
     let policy = local_policy(service, kind, case.flow.client).or_skip()?;
     require(usable.iter().all(|endpoint| endpoint.node.as_deref() != Some(node)))?;

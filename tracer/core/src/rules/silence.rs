@@ -1,17 +1,19 @@
-//! Flows that left this node correctly, and failed beyond it.
+//! Flows that left this node, and failed beyond it.
 
 use super::{
     Case, NoDiagnosis, RuleResult,
     case::{OrSkip, require},
+    departure::doubts,
     filtering::programs_at,
 };
 use crate::{
     facts::{
         Diagnosis,
+        departure::Doubt,
         silence::{Departure, LastSeen, NoReply, RejectedRemotely, ReplyUnacknowledged},
     },
     flows::{Client, Direction, Failure},
-    model::{observation::Hook, packet::Kind, query::ProgramHook},
+    model::{cause::Scope, observation::Hook, packet::Kind, query::ProgramHook},
 };
 
 pub fn rejected_remotely(case: &Case<'_>) -> RuleResult {
@@ -54,12 +56,22 @@ pub fn no_reply(case: &Case<'_>) -> RuleResult {
     };
     let xdp = programs_at(case, exit.and_then(|exit| exit.index()).map(ProgramHook::Xdp))?;
     let backend = flow.destination().ip();
+    let leaving = case.request.zip(exit).filter(|_| matches!(last_seen, LastSeen::Leaving(_)));
+    let doubts = leaving.map_or(Ok(Vec::new()), |(request, exit)| doubts(case, request, exit))?;
+    let sees_drops = world.hooks.contains(&Hook::Drop);
+    // Without the drop hook, the reply may have been dropped as it came in.
+    let is_certain = doubts.is_empty() && sees_drops;
+    let scope =
+        if doubts.iter().any(Doubt::is_suspicious) { Scope::Unknown } else { Scope::Network };
     Ok(Diagnosis::of(NoReply {
         flow: case.facts(),
         last_seen,
+        doubts,
         peer: case.node_of(backend).filter(|node| *node != case.node()).map(Into::into),
         local_pod: world.host.pod_with(backend).map(|pod| case.place(pod.netns)),
         xdp_program: xdp.and_then(|programs| programs.first().cloned()),
-        sees_drops: world.hooks.contains(&Hook::Drop),
-    }))
+        sees_drops,
+    })
+    .scope(scope)
+    .certain(is_certain))
 }

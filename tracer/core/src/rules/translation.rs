@@ -5,21 +5,23 @@ use std::time::Duration;
 use super::{
     Case, RuleResult,
     case::{OrSkip, require},
+    contrast::LATELY,
     filtering, routing,
 };
 use crate::{
     facts::{
         Diagnosis,
         translation::{
-            FrontendNotTranslated, Gateway, ReplyNotTranslated, StaleEndpoint, Untranslated,
-            VipNotTranslated,
+            Exception, FrontendNotTranslated, Gateway, ReplyFromElsewhere, ReplyNotTranslated,
+            StaleEndpoint, Untranslated, VipNotTranslated,
         },
     },
     flows::{Client, DropKind, Failure, Flow, Hop, Path},
     model::{
+        cause::Scope,
         cluster::{FrontendKind, Pod},
         net::Family,
-        query::Setting,
+        query::{Conntrack, Setting},
     },
     world::World,
 };
@@ -37,7 +39,20 @@ pub fn vip_not_translated(case: &Case<'_>) -> RuleResult {
     let known =
         case.flow.target.service().is_some_and(|service| is_current || service.name.is_vital());
     let (flow, endpoints, proxy) = (case.facts(), case.endpoints(), case.proxy()?);
-    Ok(Diagnosis::of(VipNotTranslated { flow, fate, endpoints, proxy }).certain(known))
+    let exception = exception(case)?;
+    let is_contradicted = exception.is_some();
+    let facts = VipNotTranslated { flow, exception, fate, endpoints, proxy };
+    Ok(Diagnosis::of(facts).certain(known).contradicted(is_contradicted))
+}
+
+fn exception(case: &Case<'_>) -> RuleResult<Option<Exception>> {
+    let Some(contrast) = case.contrast(LATELY) else { return Ok(None) };
+    let by_netfilter = (case.ruleset(case.node_netns())?.zip(contrast.backend))
+        .is_some_and(|(rules, backend)| rules.translates_to(backend));
+    let has_left = case.request.is_some_and(|request| request.exit().is_some());
+    let is_untracked =
+        by_netfilter && has_left && case.ask(Conntrack { tuple: case.flow.asked })? == Some(&None);
+    Ok(Some(Exception { contrast, is_untracked }))
 }
 
 /// Finds a packet that was never translated although it came to this node's NodePort, or to an
@@ -48,16 +63,21 @@ pub fn frontend_not_translated(case: &Case<'_>) -> RuleResult {
         case.is_in_handshake()
             && (case.flow.client == Client::External || kind == FrontendKind::NodePort),
     )?;
-    let fate = untranslated_fate(case)?;
-    let first = case.request.or_skip()?.first();
+    // A balancer may send the packet to its backend in a tunnel, with its addresses unchanged.
+    let request = case.request.or_skip()?;
+    require(request.exit().is_none_or(|exit| exit.seen.packet.tunnel.is_none()))?;
+    let (fate, first, exception) = (untranslated_fate(case)?, request.first(), exception(case)?);
+    let is_contradicted = exception.is_some();
     Ok(Diagnosis::of(FrontendNotTranslated {
         flow: case.facts(),
+        exception,
         kind,
         arrived_on: first.is_ingress().then(|| first.interface().into()),
         fate,
         endpoints: case.endpoints(),
         proxy: case.proxy()?,
-    }))
+    })
+    .contradicted(is_contradicted))
 }
 
 /// What became of a request that kept the address it began with.
@@ -170,6 +190,15 @@ pub fn reply_not_translated(case: &Case<'_>) -> RuleResult {
     require(case.failure == Failure::Untranslated)?;
     let reply = case.reply.or_skip()?;
     let hop = case.flow.untranslated(reply).or_skip()?;
+    // An address of the node's own would be the work of source NAT.
+    let sent_as = reply.first().tuple().src;
+    let is_as_sent = reply.first().is_origin() || sent_as.ip() == case.flow.destination().ip();
+    if case.flow.aliases.iter().all(|alias| alias.dst != sent_as)
+        && (is_as_sent || !case.world.host.owns(sent_as.ip()))
+    {
+        let facts = ReplyFromElsewhere { flow: case.facts(), reply: hop.tuple() };
+        return Ok(Diagnosis::of(facts).scope(Scope::Service).certain(is_as_sent));
+    }
     let bridge = |hop: &Hop| hop.link.as_ref().and_then(|link| link.master);
     let stayed_on_bridge = bridge(hop).is_some() && bridge(hop) == bridge(reply.first());
     let setting = match case.flow.family() {

@@ -1,4 +1,4 @@
-//! A packet for a pod that left by a route which does not lead to that pod's node.
+//! A packet that left by a route which does not lead to its pod's node, or by the wrong uplink.
 //!
 //! Pod traffic on the default route is right where the underlay routes pods. So a route is wrong
 //! only against something: the node's other routes, its tunnel, or a route that it had before.
@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use super::{
     Case, RuleResult,
     case::{OrSkip, require},
+    isolation::node_isolated,
 };
 use crate::{
     facts::{
@@ -17,13 +18,15 @@ use crate::{
         silence::Departure,
         wrong_route::{PeerRoute, WhyWrong, WrongRoute},
     },
-    flows::Failure,
+    flows::{Failure, Hop, Path},
     model::{
         cluster::Node,
-        host::{Link, MAIN_TABLE, Role, Route},
+        host::{Link, MAIN_TABLE, Role, Route, RoutingRule},
         net::Family,
         packet::Kind,
+        query::RouteTo,
     },
+    world::Exit,
 };
 
 pub fn wrong_route(case: &Case<'_>) -> RuleResult {
@@ -38,15 +41,21 @@ pub fn wrong_route(case: &Case<'_>) -> RuleResult {
     require(path.hops().any(|hop| hop.is_egress() && hop.index() == route.link))?;
     let why = match host.pod_with(dst) {
         Some(pod) => WhyWrong::LocalPod(host.link_name(pod.link)),
-        None => diverted(case, route, dst).or_else(|| misses_owner(case, route, dst)).or_skip()?,
+        None => (wrong_uplink(case, path, route)?)
+            .or_else(|| diverted(case, route, dst))
+            .or_else(|| misses_owner(case, route, dst))
+            .or_else(|| tunnels_elsewhere(case, exit))
+            .or_skip()?,
     };
-    // An underlay may route pods itself, although the node has a tunnel.
-    let certain = !matches!(why, WhyWrong::PastTunnel(_));
-    let src = path.first().tuple().src.ip();
+    // An underlay may route pods itself, although the node has a tunnel. A peer may be a gateway.
+    let certain = !matches!(why, WhyWrong::PastTunnel(_) | WhyWrong::TunnelsToOtherNode(_));
+    let (src, mark) = (path.first().tuple().src.ip(), exit.seen.mark);
+    let by_mark = matches!(why, WhyWrong::PastSourceRule { .. });
     let rules = host
         .rules
         .iter()
-        .filter(|rule| rule.table == Some(route.table) && rule.may_match(src, dst));
+        .filter(|rule| rule.table == Some(route.table) && rule.may_match(src, dst))
+        .filter(|rule| if by_mark { rule.is_for_mark(mark) } else { rule.allows_mark(mark) });
     let others = peer_routes(case, dst)
         .map(|(node, route)| PeerRoute { node: node.name.clone(), route: case.named_route(route) });
     let facts = WrongRoute {
@@ -55,10 +64,65 @@ pub fn wrong_route(case: &Case<'_>) -> RuleResult {
         owner: case.node_of(dst).map(Into::into),
         taken: case.named_route(route),
         why,
-        rules: rules.filter(|_| route.table != MAIN_TABLE).cloned().collect(),
+        rules: rules.filter(|_| by_mark || route.table != MAIN_TABLE).cloned().collect(),
         other_peers: others.collect(),
     };
     Ok(Diagnosis::of(facts).certain(certain))
+}
+
+/// Finds the rule for a packet's source that would have sent it out of another interface, had it
+/// had no mark. Gives that rule's route too.
+pub fn bypassed_source_rule<'a>(
+    case: &Case<'a>,
+    path: &Path,
+    taken: &Route,
+) -> RuleResult<Option<(&'a RoutingRule, &'a Route)>> {
+    let (host, question) = (&case.world.host, case.route_question(path));
+    let (src, dst) = (path.first().tuple().src.ip(), question.dst);
+    if question.mark == 0 || !host.routes_by_source(src, dst) {
+        return Ok(None);
+    }
+    let unmarked = case.ask(RouteTo { mark: 0, ..question })?.and_then(|route| route.as_ref().ok());
+    Ok(unmarked.filter(|route| route.link != taken.link).and_then(|route| {
+        let mut rules =
+            host.rules.iter().filter(|rule| rule.is_by_source() && rule.may_match(src, dst));
+        Some((rules.find(|rule| rule.table == Some(route.table))?, route))
+    }))
+}
+
+/// Finds a mark that took a packet past the rule for its source. A CNI does that on purpose, for
+/// the packets that it gives the other uplink's address.
+fn wrong_uplink(case: &Case<'_>, path: &Path, taken: &Route) -> RuleResult<Option<WhyWrong>> {
+    let (flow, world) = (case.flow, case.world);
+    let (Some((rule, route)), Some(exit)) = (bypassed_source_rule(case, path, taken)?, path.exit())
+    else {
+        return Ok(None);
+    };
+    let uplink = route.link.map(|link| world.host.link_name(link)).unwrap_or_default();
+    let is_masqueraded = (world.host.addresses.iter())
+        .any(|own| Some(own.link) == taken.link && own.net.addr() == exit.tuple().src.ip());
+    let served = world.history.served.get(&(flow.proto(), flow.asked.dst));
+    let works_unmarked =
+        served.is_some_and(|other| other.hops.iter().any(|hop| hop.interface == uplink));
+    let has_worked =
+        Exit::of(flow, exit).is_some_and(|way| world.history.working_exits.contains(&way));
+    let (mark, rule, route) = (exit.seen.mark, rule.clone(), case.named_route(route));
+    Ok((works_unmarked || !(is_masqueraded || has_worked)).then_some(WhyWrong::PastSourceRule {
+        mark,
+        rule,
+        route,
+        uplink,
+    }))
+}
+
+/// Finds a tunnel whose far end is another node than the destination's. That is beside the point
+/// while no peer answers at all.
+fn tunnels_elsewhere(case: &Case<'_>, exit: &Hop) -> Option<WhyWrong> {
+    let (far_end, owner) = (exit.seen.packet.tunnel?.dst, case.node_of(exit.tuple().dst.ip())?);
+    let other = case.world.cluster.nodes().find(|node| node.addresses.contains(&far_end))?;
+    let has_worked = case.world.history.tunnel_leads_to.contains(&(far_end, owner.into()));
+    (other.name != owner && !has_worked && node_isolated(case).is_err())
+        .then(|| WhyWrong::TunnelsToOtherNode(other.name.clone()))
 }
 
 /// A policy rule took the packet past a more exact route in the main table.
@@ -129,7 +193,10 @@ fn leads_to(route: &Route, node: &Node) -> bool {
 }
 
 /// How the main table routes the pods of each peer but the one that has `dst`.
-fn peer_routes<'a>(case: &Case<'a>, dst: IpAddr) -> impl Iterator<Item = (&'a Node, &'a Route)> {
+pub fn peer_routes<'a>(
+    case: &Case<'a>,
+    dst: IpAddr,
+) -> impl Iterator<Item = (&'a Node, &'a Route)> {
     let (host, skipped) = (&case.world.host, [Some(case.node()), case.node_of(dst)]);
     let cluster = &case.world.cluster;
     cluster.nodes().filter(move |node| !skipped.contains(&Some(&node.name))).filter_map(

@@ -36,6 +36,8 @@ enum Subject {
 #[derive(Clone, Default)]
 struct Group {
     count: u64,
+    /// How many of them another flow speaks against.
+    contradicted: u64,
     last: Time,
     persists: bool,
     examples: Vec<(Option<Arc<FlowReport>>, Arc<Diagnosis>)>,
@@ -44,6 +46,7 @@ struct Group {
 impl Group {
     fn merge(&mut self, other: &Self) {
         self.count += other.count;
+        self.contradicted += other.contradicted;
         self.last = self.last.max(other.last);
         self.persists |= other.persists;
         other
@@ -54,9 +57,14 @@ impl Group {
 
     fn add_example(&mut self, report: Option<&Arc<FlowReport>>, diagnosis: &Arc<Diagnosis>) {
         let path = |report: Option<&Arc<FlowReport>>| report.map(|r| (r.client, r.dst, r.backend));
-        let is_new = report.is_none()
-            || self.examples.iter().all(|(known, _)| path(known.as_ref()) != path(report));
-        if is_new && self.examples.len() < EXAMPLES {
+        let mut alike = self
+            .examples
+            .iter()
+            .filter(|(_, known)| known.is_contradicted == diagnosis.is_contradicted);
+        let has_room = alike.clone().count() < EXAMPLES;
+        if has_room
+            && (report.is_none() || alike.all(|(known, _)| path(known.as_ref()) != path(report)))
+        {
             self.examples.push((report.cloned(), diagnosis.clone()));
             self.examples.sort_by_key(|(report, _)| {
                 report.as_ref().map(|report| (report.client, report.dst.is_ipv6()))
@@ -65,9 +73,12 @@ impl Group {
     }
 
     fn finding(&self, subject: &Subject) -> Option<Finding> {
-        let (example, diagnosis) = self.examples.first()?;
+        // A few flows at the start or the end of a fault may seem contradicted, so most flows decide.
+        let is_contradicted = self.contradicted > 0 && 2 * self.contradicted >= self.count;
+        let examples = self.examples.iter().filter(|(_, d)| d.is_contradicted == is_contradicted);
+        let (example, diagnosis) = examples.clone().next()?;
         let first = diagnosis.explanation();
-        let explanations = || self.examples.iter().map(|(_, diagnosis)| diagnosis.explanation());
+        let explanations = || examples.clone().map(|(_, diagnosis)| diagnosis.explanation());
         // One example's sentence is enough, but another family's or backend's names other things.
         let others =
             explanations().map(|other| &other.summary).filter(|summary| **summary != first.summary);
@@ -89,7 +100,7 @@ impl Group {
                 Subject::Node | Subject::Address(_) => None,
             },
             count: self.count,
-            certain: self.examples.iter().any(|(_, diagnosis)| diagnosis.certain),
+            certain: examples.clone().any(|(_, diagnosis)| diagnosis.certain),
             retried: false,
             summary: first.summary.clone(),
             seen: first.seen.clone(),
@@ -100,6 +111,7 @@ impl Group {
             history: FindingHistory {
                 last: self.last,
                 persists: self.persists,
+                is_contradicted,
                 of_node: *subject == Subject::Node,
                 paths: (self.examples.iter().filter_map(|(report, _)| report.as_ref()))
                     .map(|report| (report.client, report.proto, report.dst))
@@ -134,6 +146,8 @@ impl Findings {
             _ => return,
         };
         group.count += judgement.count;
+        group.contradicted +=
+            judgement.count * u64::from(diagnosis.is_some_and(|d| d.is_contradicted));
         group.last = group.last.max(judgement.at);
         group.persists |= judgement.persists;
         diagnosis.into_iter().for_each(|diagnosis| group.add_example(Some(report), diagnosis));
@@ -252,7 +266,8 @@ impl<'a> Comparison<'a> {
                 some_of(silent)
             )),
         };
-        let lacks_rule = finding.cause.traits().outcome == Shown::Untranslated;
+        let lacks_rule = finding.cause.traits().outcome == Shown::Untranslated
+            && !finding.history.is_contradicted;
         let others = lacks_rule.then(|| match self.working.len() {
             0 => "no other Service was seen to work here".into(),
             _ => format!("other Services that work here: {}", some_of(&self.working)),

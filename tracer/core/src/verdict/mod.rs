@@ -2,6 +2,7 @@
 
 mod findings;
 mod status;
+mod summary;
 mod targets;
 mod window;
 
@@ -9,11 +10,11 @@ pub use window::Window;
 
 use crate::{
     flows::Interest,
-    judge::Judgement,
+    judge::{Excuse, Judgement},
     model::{
         net::{Brief, Time},
         observation::Hook,
-        report::{ChangeReport, ClusterReport, Finding, Outcome, Verdict},
+        report::{ChangeReport, ClusterReport, FailedSplit, Finding, Outcome, Verdict},
     },
     world::World,
 };
@@ -21,7 +22,8 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct Tally {
     flows: u64,
-    failed: u64,
+    /// Every failure that has a cause counts here as in a finding, whatever a window makes of it.
+    failed: FailedSplit,
     pending: u64,
     findings: findings::Findings,
     targets: targets::Targets,
@@ -36,12 +38,19 @@ impl Tally {
             return self.targets.add_control(address, &judgement.report);
         }
         self.flows += count;
-        self.failed += count * u64::from(outcome.is_failure());
+        let part = match judgement.excuse {
+            _ if judgement.interest != Interest::Judged => &mut self.failed.not_in_scope,
+            Some(Excuse::RuleLag) => &mut self.failed.rule_lag,
+            Some(Excuse::PodEnded) => &mut self.failed.pod_ended,
+            Some(Excuse::Ignored) => &mut self.failed.ignored,
+            None => &mut self.failed.in_finding,
+        };
+        *part += count * u64::from(outcome.is_failure());
         self.pending += count * u64::from(outcome == Outcome::Pending);
         if judgement.interest != Interest::Upstream {
             self.targets.add(judgement);
         }
-        if judgement.interest == Interest::Judged && !judgement.ignored {
+        if judgement.interest == Interest::Judged && judgement.excuse.is_none() {
             self.findings.add(judgement);
             self.health.add(judgement);
         }
@@ -57,22 +66,32 @@ impl Tally {
     }
 
     pub fn verdict(&self, world: &World, lost: u64) -> Verdict {
-        self.verdict_of(world, lost, Time(0), |_| true)
+        self.verdict_of(world, lost, Time(0), |_| true, Vec::new())
     }
 
-    /// With the node's changes from `start` on, and only the findings that `counts` accepts.
+    /// With the node's changes from `start` on, and only the findings that `counts` accepts. `held`
+    /// are earlier findings, which stand although their flows are not in this tally.
     fn verdict_of(
         &self,
         world: &World,
         lost: u64,
         start: Time,
         counts: impl Fn(&Finding) -> bool,
+        mut held: Vec<Finding>,
     ) -> Verdict {
         let targets = self.targets.results(world);
-        let mut findings = self.findings.list(self.flows, &targets, world);
-        findings.retain(counts);
+        let (mut findings, few): (Vec<_>, Vec<_>) =
+            self.findings.list(self.flows, &targets, world).into_iter().partition(counts);
+        held.retain(|old| findings.iter().all(|new| window::key(new) != window::key(old)));
+        findings.append(&mut held);
+        findings.sort_by_key(|finding| finding.scope);
+        let under_threshold = few.iter().filter(|f| !f.retried).map(|f| f.count).sum();
+        let in_finding = self.failed.in_finding - under_threshold;
+        let failed_split = FailedSplit { in_finding, under_threshold, ..self.failed };
         let has_gaps = lost > 0 || world.has_unrecorded_time(start);
-        let (status, summary) = self.health.status(&findings, &targets, has_gaps);
+        let assessment = self.health.assess(&findings, has_gaps, world.blind_spot(start));
+        let status = assessment.status();
+        let summary = summary::line(&assessment, &findings, &targets, failed_split);
         let origin = world.cluster.state.origin.as_ref();
         let blind = world.blind.iter().map(|(sentence, _)| sentence).chain(&world.untested);
         let mut not_seen: Vec<String> =
@@ -90,7 +109,8 @@ impl Tally {
             node: world.run.node.clone(),
             status,
             flows: self.flows,
-            failed: self.failed,
+            failed: failed_split.total(),
+            failed_split,
             lost,
             findings,
             summary,

@@ -1,21 +1,64 @@
 //! The node's status. Pod and host clients, and each IP family, are judged separately.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use itertools::Itertools;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use crate::{
-    facts::some_of,
     judge::Judgement,
     model::{
-        cause::{Cause, Scope, Sign},
+        cause::Scope,
         net::Family,
-        report::{ClientKind, Finding, Outcome, Status, TargetResult},
+        report::{ClientKind, Finding, Outcome, Status},
+        service::Name,
     },
+    world::{BlindSpot, PeerPath},
 };
 
 const FAILURES_TO_BREAK: u64 = 3;
-const SILENT_PEERS_TO_DEGRADE: usize = 2;
+
+/// The node's status, with its grounds.
+pub enum Assessment<'a> {
+    Broken,
+    Degraded,
+    Unknown(Unproven<'a>),
+    /// With the number of flows that succeeded.
+    Healthy(u64),
+}
+
+/// Why a node without a fault of its own is not called healthy.
+pub enum Unproven<'a> {
+    Blind(BlindSpot<'a>),
+    NoSuccess,
+    /// Some failures may be the node's.
+    Unexplained,
+    /// Nothing on this path to the other nodes answers.
+    SilentPeers(PeerPath, &'a BTreeSet<Arc<str>>),
+    /// All flows of this kind of client in this family fail beyond the node.
+    NoSuccessOf(ClientKind, Family),
+    ProxiedProbes,
+    LostEvents,
+}
+
+impl Assessment<'_> {
+    pub fn status(&self) -> Status {
+        match self {
+            Self::Broken => Status::Broken,
+            Self::Degraded => Status::Degraded,
+            Self::Unknown(_) => Status::Unknown,
+            Self::Healthy(_) => Status::Healthy,
+        }
+    }
+}
+
+/// What came of the flows on one path to the other nodes.
+#[derive(Clone, Default)]
+struct PeerScore {
+    has_answered: bool,
+    silent_nodes: BTreeSet<Arc<str>>,
+    silent_services: BTreeSet<Name>,
+}
 
 /// The flows over which "failures and no success" is counted.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,14 +74,13 @@ enum FlowGroup {
 struct Score {
     succeeded: u64,
     node_failures: u64,
+    unanswered: u64,
 }
 
 #[derive(Clone, Default)]
 pub struct Health {
     scores: BTreeMap<(ClientKind, Family, FlowGroup), Score>,
-    /// Whether each peer node that was tried has answered.
-    peers: BTreeMap<String, bool>,
-    unexplained: u64,
+    peers: BTreeMap<PeerPath, PeerScore>,
     proxied: u64,
     proxied_probes: u64,
     probed_from: BTreeSet<String>,
@@ -52,6 +94,7 @@ impl Health {
         let delivered = report.outcome == Outcome::Delivered;
         let scope = judgement.diagnosis.as_ref().map(|diagnosis| diagnosis.scope);
         let node_failure = report.outcome.is_failure() && scope == Some(Scope::Node);
+        let unanswered = scope == Some(Scope::Network) && judgement.went_unanswered();
         let service = report.service.as_ref().filter(|_| judgement.is_virtual);
         let groups = [
             Some(FlowGroup::All),
@@ -64,19 +107,17 @@ impl Health {
                 self.scores.entry((report.client, Family::of(report.dst.ip()), group)).or_default();
             score.succeeded += count * u64::from(delivered);
             score.node_failures += count * u64::from(node_failure);
+            score.unanswered += count * u64::from(unanswered);
         }
         let answered = delivered
             || report.reply.iter().any(|hop| hop.node.is_none())
             || report.handshake_ns.is_some();
-        if let Some(peer) = judgement.peer.as_ref().filter(|_| {
-            answered || report.cause.is_some_and(|cause| cause.traits().sign == Sign::Silence)
-        }) {
-            *self.peers.entry(peer.clone()).or_default() |= answered;
+        if let Some(peer) = &judgement.peer {
+            let score = self.peers.entry(peer.path).or_default();
+            score.has_answered |= answered;
+            score.silent_nodes.extend(unanswered.then(|| peer.node.clone()));
+            score.silent_services.extend(report.service.clone().filter(|_| unanswered));
         }
-        let vanished = report.outcome.is_failure()
-            && report.outcome != Outcome::Refused
-            && report.cause.is_none();
-        self.unexplained += count * u64::from(vanished);
         self.proxied += count * u64::from(report.outcome == Outcome::Proxied);
         self.proxied_probes +=
             count * u64::from(report.outcome == Outcome::Proxied && report.probe.is_some());
@@ -97,22 +138,22 @@ impl Health {
             let score = self.scores.entry(*key).or_default();
             score.succeeded += theirs.succeeded;
             score.node_failures += theirs.node_failures;
+            score.unanswered += theirs.unanswered;
         }
-        for (peer, answered) in &other.peers {
-            *self.peers.entry(peer.clone()).or_default() |= answered;
+        for (path, theirs) in &other.peers {
+            let score = self.peers.entry(*path).or_default();
+            score.has_answered |= theirs.has_answered;
+            score.silent_nodes.extend(theirs.silent_nodes.iter().cloned());
+            score.silent_services.extend(theirs.silent_services.iter().cloned());
         }
-        self.unexplained += other.unexplained;
         self.proxied += other.proxied;
         self.proxied_probes += other.proxied_probes;
         self.probed_from.extend(other.probed_from.iter().cloned());
     }
 
-    /// A monitor chooses its own probes, and one odd flow in a minute is no news to it.
+    /// A monitor chooses its own probes, so one that a proxy answers is no gap in what was asked for.
     pub fn judge_as_window(&mut self, broken_lately: bool) {
         (self.broken_lately, self.proxied_probes) = (broken_lately, 0);
-        if self.unexplained < FAILURES_TO_BREAK {
-            self.unexplained = 0;
-        }
     }
 
     fn successes(&self, wanted: impl Fn(ClientKind, Family) -> bool) -> u64 {
@@ -132,100 +173,54 @@ impl Health {
             })
     }
 
-    /// The status, and one line that says why.
-    pub fn status(
-        &self,
+    pub fn assess<'a>(
+        &'a self,
         findings: &[Finding],
-        targets: &[TargetResult],
         has_gaps: bool,
-    ) -> (Status, String) {
-        let of_node = findings.iter().filter(|finding| finding.scope == Scope::Node).collect_vec();
-        let has_state_fault = of_node.iter().any(|finding| finding.cause.is_node_state());
-        let isolated = self.peers.len() >= SILENT_PEERS_TO_DEGRADE
-            && !self.peers.values().any(|answered| *answered)
-            && findings.iter().any(|finding| finding.scope == Scope::Network);
+        blind_spot: Option<BlindSpot<'a>>,
+    ) -> Assessment<'a> {
+        let any_in = |scope| findings.iter().any(|finding| finding.scope == scope);
+        let has_state_fault = findings.iter().any(|finding| finding.cause.is_node_state());
+        if has_state_fault || self.is_broken() {
+            return Assessment::Broken;
+        } else if any_in(Scope::Node) {
+            return Assessment::Degraded;
+        }
         let succeeded = self.successes(|_, _| true);
-        let elsewhere =
-            match findings.iter().filter(|finding| finding.scope != Scope::Node).collect_vec() {
-                others if others.is_empty() => String::new(),
-                others => format!("; not this node's fault: {}", causes(&others, targets)),
-            };
-        let (status, why) = if has_state_fault || self.is_broken() {
-            (Status::Broken, causes(&of_node, targets))
-        } else if !of_node.is_empty() {
-            (Status::Degraded, causes(&of_node, targets))
-        } else if isolated {
-            (Status::Degraded, format!("no peer node answers: {}", some_of(self.peers.keys())))
-        } else if succeeded == 0 {
-            (
-                Status::Unknown,
-                if targets.is_empty() {
-                    "no flow was seen"
-                } else {
-                    "no flow proves that the path works"
-                }
-                .into(),
-            )
-        } else if self.proxied_probes > 0 {
-            (Status::Unknown, "some probes only reached their pod's proxy".into())
-        } else if self.unexplained > 0 || has_gaps {
-            (Status::Unknown, "some flows succeeded, but not all could be followed".into())
-        } else {
-            (Status::Healthy, works(succeeded, targets))
-        };
-        (status, why + &elsewhere)
+        let unproven = (blind_spot.map(Unproven::Blind))
+            .or((succeeded == 0).then_some(Unproven::NoSuccess))
+            .or(any_in(Scope::Unknown).then_some(Unproven::Unexplained))
+            .or_else(|| self.silent_path().filter(|_| any_in(Scope::Network)))
+            .or((self.proxied_probes > 0).then_some(Unproven::ProxiedProbes))
+            .or(has_gaps.then_some(Unproven::LostEvents));
+        unproven.map_or(Assessment::Healthy(succeeded), Assessment::Unknown)
     }
 
-    pub fn doubts(&self) -> impl Iterator<Item = String> {
-        let unexplained = format!("{} flows failed, and no hook saw why", self.unexplained);
-        let proxied = format!(
-            "{} flows were answered by a proxy in their own pod, which proves nothing",
-            self.proxied
-        );
-        [(self.unexplained > 0).then_some(unexplained), (self.proxied > 0).then_some(proxied)]
-            .into_iter()
-            .flatten()
+    /// Finds a way out of the node that has only ever gone unanswered. What works another way does not
+    /// clear it.
+    fn silent_path(&self) -> Option<Unproven<'_>> {
+        let peers = self.peers.iter().find(|(_, score)| {
+            !score.has_answered && score.silent_nodes.len().max(score.silent_services.len()) > 1
+        });
+        let clients = || {
+            self.scores.iter().find(|((client, _, group), score)| {
+                let is_local = *client != ClientKind::External && *group == FlowGroup::All;
+                is_local && score.succeeded == 0 && score.unanswered > 0
+            })
+        };
+        (peers.map(|(path, score)| Unproven::SilentPeers(*path, &score.silent_nodes))).or_else(
+            || clients().map(|((client, family, _), _)| Unproven::NoSuccessOf(*client, *family)),
+        )
+    }
+
+    pub fn doubts(&self) -> Option<String> {
+        let count = Some(self.proxied).filter(|count| *count > 0)?;
+        Some(format!(
+            "{count} flows were answered by a proxy in their own pod, which proves nothing"
+        ))
     }
 
     pub fn probed_from(&self) -> Vec<String> {
         self.probed_from.iter().cloned().collect()
     }
-}
-
-/// Such as "vip_not_translated on 1 of 14 Services".
-fn causes(findings: &[&Finding], targets: &[TargetResult]) -> String {
-    let tried = targets.iter().filter_map(|target| target.service.as_ref()).dedup().count();
-    let describe = |cause: Cause| {
-        let services = findings
-            .iter()
-            .filter(|finding| finding.cause == cause && finding.service.is_some())
-            .count();
-        if services == 0 {
-            cause.to_string()
-        } else {
-            format!("{cause} on {services} of {tried} Services")
-        }
-    };
-    findings.iter().map(|finding| finding.cause).unique().map(describe).join(", ")
-}
-
-fn works(succeeded: u64, targets: &[TargetResult]) -> String {
-    let mut summary = format!(
-        "the path works: {succeeded} flow{} succeeded",
-        if succeeded == 1 { "" } else { "s" }
-    );
-    let times = targets
-        .iter()
-        .filter_map(|target| target.handshake_ns)
-        .flat_map(|spread| [spread.min, spread.max]);
-    if let Some((min, max)) = times.minmax().into_option() {
-        let [min, max] = [min, max]
-            .map(|ns| crate::model::net::Brief(std::time::Duration::from_nanos(ns)).to_string());
-        summary += &if min == max {
-            format!(", handshake {min}")
-        } else {
-            format!(", handshakes {min} to {max}")
-        };
-    }
-    summary
 }

@@ -64,6 +64,7 @@ pub struct Window {
     losses: VecDeque<(Time, u64)>,
     lost_earlier: u64,
     raised: BTreeMap<Key, Raised>,
+    was_broken: bool,
     /// Faults of the node whose flows stopped without a success.
     unverified: BTreeMap<Key, Raised>,
 }
@@ -71,7 +72,7 @@ pub struct Window {
 impl Window {
     pub fn new(length: Duration) -> Self {
         let (retired, losses, raised, unverified) = Default::default();
-        Self { length, retired, losses, lost_earlier: 0, raised, unverified }
+        Self { length, retired, losses, lost_earlier: 0, raised, was_broken: false, unverified }
     }
 
     fn slice(&self, time: Time) -> u64 {
@@ -90,18 +91,22 @@ impl Window {
         lost: u64,
     ) -> (MonitorStatus, Vec<FindingChange>) {
         let start = world.now.before(self.length);
-        let tally = self.add_up(live, start, world.now);
-        let mut verdict =
-            tally.verdict_of(world, self.lost_since(start, world.now, lost), start, |finding| {
-                let is_raised = self.raised.contains_key(&key(finding));
-                let needs_no_flow = finding.cause.is_node_state();
-                let breaks = finding.scope == Scope::Node && tally.health.is_broken();
-                is_raised
-                    || needs_no_flow
-                    || breaks
-                    || finding.count >= FLOWS_TO_RAISE
-                    || finding.history.persists
-            });
+        let lost_lately = self.lost_since(start, world.now, lost);
+        let held = if lost_lately > 0 { self.unrecovered_before(start) } else { Vec::new() };
+        let stays_broken = self.was_broken && held.iter().any(|old| old.scope == Scope::Node);
+        let tally = self.add_up(live, start, world.now, stays_broken);
+        let counts = |finding: &Finding| {
+            let is_raised = self.raised.contains_key(&key(finding));
+            let needs_no_flow = finding.cause.is_node_state();
+            let breaks = finding.scope == Scope::Node && tally.health.is_broken();
+            is_raised
+                || needs_no_flow
+                || breaks
+                || finding.count >= FLOWS_TO_RAISE
+                || finding.history.persists
+        };
+        let mut verdict = tally.verdict_of(world, lost_lately, start, counts, held);
+        self.was_broken = verdict.status == Status::Broken;
         let changes = self.follow(&verdict.findings, &verdict.targets, world);
         verdict.window_ns = Some(self.length.as_nanos() as u64);
         for Raised { finding, .. } in self.unverified.values() {
@@ -122,11 +127,22 @@ impl Window {
         (MonitorStatus { verdict, retry, lost }, changes)
     }
 
+    /// The findings whose last failure has left the window, and whose path has not
+    /// worked since. While events are lost, the failures that would renew them may be among those.
+    fn unrecovered_before(&self, start: Time) -> Vec<Finding> {
+        let is_open = |raised: &&Raised| {
+            let Finding { cause, retried, history, .. } = &raised.finding;
+            !raised.recovered && !retried && !cause.is_node_state() && history.last < start
+        };
+        self.raised.values().filter(is_open).map(|raised| raised.finding.clone()).collect()
+    }
+
     fn add_up<'a>(
         &mut self,
         live: impl Iterator<Item = &'a Judgement>,
         start: Time,
         now: Time,
+        mut broken: bool,
     ) -> Tally {
         self.retired = self.retired.split_off(&self.slice(start));
         let mut recent = BTreeMap::<u64, Tally>::new();
@@ -134,7 +150,7 @@ impl Window {
             recent.entry(self.slice(judgement.at)).or_default().add(judgement);
         }
         let outage = self.slice(now.before(OUTAGE));
-        let (mut total, mut broken) = (Tally::default(), false);
+        let mut total = Tally::default();
         for slice in (self.slice(start)..=self.slice(now) + 1).rev() {
             recent
                 .get(&slice)
@@ -212,6 +228,6 @@ impl Window {
     }
 }
 
-fn key(finding: &Finding) -> Key {
+pub(super) fn key(finding: &Finding) -> Key {
     (finding.scope, finding.cause, finding.subject(), finding.retried)
 }

@@ -48,6 +48,11 @@ impl Gaps {
         self.0.iter()
     }
 
+    /// Whether events may be missing from any part of the time from `start` on.
+    pub fn any_since(&self, start: Time) -> bool {
+        self.0.back().is_some_and(|gap| gap.until >= start)
+    }
+
     /// The worst kind of gap that leaves no unbroken `length` of time between `from` and `until`.
     pub fn breaking(&self, from: Time, until: Time, length: Duration) -> Option<GapKind> {
         let breaks = |least: GapKind| {

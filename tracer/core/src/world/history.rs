@@ -1,12 +1,18 @@
 //! What other flows showed, for the rules that compare a failure with them.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     hash::Hash,
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
+use super::{
+    Clients,
+    peer_paths::{PeerPath, PeerResults},
+};
 use crate::{
+    flows::{Client, Flow, Hop},
     model::{
         net::{Family, IfIndex, Protocol, Time},
         report::FlowReport,
@@ -16,9 +22,9 @@ use crate::{
 
 impl<K: Hash + Eq> Recent<K, Span> {
     pub fn extend_to(&mut self, key: K, time: Time) {
-        let Span { first, last } =
-            self.get(&key).copied().unwrap_or(Span { first: time, last: time });
-        self.insert(key, Span { first: first.min(time), last: last.max(time) });
+        let mut span = self.get(&key).copied().unwrap_or(Span::at(time));
+        span.extend_to(time);
+        self.insert(key, span);
     }
 }
 
@@ -29,12 +35,70 @@ pub struct Span {
     pub last: Time,
 }
 
+impl Span {
+    pub fn at(time: Time) -> Self {
+        Self { first: time, last: time }
+    }
+
+    pub fn extend_to(&mut self, time: Time) {
+        (self.first, self.last) = (self.first.min(time), self.last.max(time));
+    }
+
+    pub fn overlaps(self, start: Time, end: Time) -> bool {
+        self.first <= end && start <= self.last
+    }
+}
+
+/// How a packet left the node, as far as that decides whether a reply can come back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Exit {
+    pub link: IfIndex,
+    pub source: ExitSource,
+    /// The far end of its tunnel.
+    pub tunnel_peer: Option<IpAddr>,
+}
+
+impl Exit {
+    /// How a flow's request left by this hop.
+    pub fn of(flow: &Flow, hop: &Hop) -> Option<Self> {
+        let source = hop.tuple().src.ip();
+        let source = match flow.client {
+            Client::Pod { .. } if source == flow.asked.src.ip() => ExitSource::Pod(flow.family()),
+            Client::External if source == flow.asked.src.ip() => ExitSource::RemoteClient,
+            _ => ExitSource::Address(source),
+        };
+        let tunnel_peer = hop.seen.packet.tunnel.map(|tunnel| tunnel.dst);
+        Some(Self { link: hop.index()?, source, tunnel_peer })
+    }
+}
+
+/// The source address with which a packet left the node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ExitSource {
+    /// That of the pod on this node which sent it.
+    Pod(Family),
+    /// That of the client elsewhere which sent it.
+    RemoteClient,
+    /// The host's own, or one that source NAT gave it.
+    Address(IpAddr),
+}
+
 /// Recent results of other flows. Entries expire, which makes a diagnosis less exact but never
 /// wrong.
 #[derive(Default)]
 pub struct History {
     /// The newest flow that each address served.
     pub served: Recent<(Protocol, SocketAddr), Arc<FlowReport>>,
+    pub clients: Recent<(Protocol, SocketAddr), Clients>,
+    pub peers: BTreeMap<PeerPath, PeerResults>,
+    /// The ways out of the node by which a flow has been answered.
+    pub working_exits: Recent<Exit, ()>,
+    /// The families in which a flow has gone to another node's pod through a tunnel.
+    pub tunnels_pods: BTreeSet<Family>,
+    /// Each tunnel endpoint and other node such that the first has led to the second.
+    pub tunnel_leads_to: Recent<(IpAddr, Arc<str>), ()>,
+    /// Destinations that did not answer a flow that left with one of the node's own addresses.
+    pub silent_to_node: Recent<IpAddr, ()>,
     /// Flows that an address gave to its own endpoints, and to other pods.
     pub to_own_endpoints: Recent<SocketAddr, Span>,
     pub to_foreign_pods: Recent<SocketAddr, Span>,
@@ -46,14 +110,19 @@ pub struct History {
     /// Addresses to which a host client's flow was dropped on this node.
     pub host_dropped: Recent<SocketAddr, ()>,
     pub queue_drops: Recent<IfIndex, ()>,
-    /// Resolvers that have answered a query.
-    pub resolvers: Recent<IpAddr, ()>,
+    /// When each resolver has answered queries.
+    pub resolvers: Recent<IpAddr, Span>,
     /// A resolver's last failed upstream flow, by its pod's interface, or None for the host.
     pub upstream: Recent<Option<IfIndex>, Arc<FlowReport>>,
 }
 
 impl History {
-    pub fn age(&mut self) {
+    pub fn age(&mut self, now: Time) {
+        self.clients.age();
+        self.peers.values_mut().for_each(|results| results.age(now));
+        self.working_exits.age();
+        self.tunnel_leads_to.age();
+        self.silent_to_node.age();
         self.served.age();
         [&mut self.to_own_endpoints, &mut self.to_foreign_pods].into_iter().for_each(Recent::age);
         [&mut self.reached, &mut self.silent].into_iter().for_each(Recent::age);

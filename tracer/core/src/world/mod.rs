@@ -1,24 +1,31 @@
 //! Everything known of the node and the cluster, apart from flows.
 
+mod blind;
 mod changes;
+mod clients;
 mod gaps;
 mod history;
 mod lag;
+mod peer_paths;
 mod uplink;
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
+pub use blind::BlindSpot;
+use blind::Impairments;
 pub use changes::Changes;
+pub use clients::{ClientResults, ClientTraits, Clients};
 pub use gaps::GapKind;
 use gaps::{Gap, Gaps};
-pub use history::History;
+pub use history::{Exit, ExitSource, History};
 use lag::Lag;
+pub use peer_paths::{Peer, PeerAddress, PeerPath};
 pub use uplink::{Outage, UplinkFault, Uplinks};
 
 use crate::model::{
     cluster::{Cluster, ClusterChange, ClusterState, Pod},
     filter::{Ignore, Moment, View},
-    host::{CniConfig, Host, HostChange, Link},
+    host::{CniConfig, Host, HostChange, Link, PodNetwork},
     mode::Mode,
     net::{IfIndex, Time},
     observation::{Counters, Hook, Hooked, Run},
@@ -62,6 +69,7 @@ pub struct World {
     pub gaps: Gaps,
     /// What this run cannot see, as sentences, each with when it was last said.
     pub blind: Vec<(String, Time)>,
+    pub impairments: Impairments,
     pub untested: Vec<String>,
     pub lag: Lag,
     /// When each pod address left this node, and when another pod got it.
@@ -123,7 +131,7 @@ impl World {
 
     /// Forgets the state that is older than `start`. Only a monitor calls this.
     pub fn age(&mut self, start: Time) {
-        self.history.age();
+        self.history.age(self.now);
         self.lag.age(self.now);
         self.uplinks.outages.retain(|outage| outage.until.is_none_or(|until| until >= start));
     }
@@ -136,6 +144,7 @@ impl World {
     /// Forgets what earlier flows showed, and the events that were lost among them.
     pub fn begin_round(&mut self) {
         (self.history, self.gaps) = Default::default();
+        self.impairments.begin_round(self.now);
     }
 
     pub fn change_host(&mut self, change: &HostChange) {
@@ -158,6 +167,7 @@ impl World {
                 self.departed.insert(*ip, (gone, Some(change.time)));
             }
         }
+        self.impairments.review_pods(&self.host, (!at_start).then_some(change.time));
         self.hooked.retain(|link, _| self.host.links.contains_key(link));
         let node = self.cluster.node(&self.run.node);
         self.uplinks.review(&self.host, node, (!at_start).then_some(stamp));
@@ -215,6 +225,12 @@ impl World {
             gone <= time && back.is_none_or(|back| time < back + ARP_TIMEOUT)
         };
         self.departed.get(&ip).copied().is_some_and(was_gone)
+    }
+
+    /// The pod that has a namespace. An address that several pods have does not say which it is.
+    pub fn pod_of(&self, network: &PodNetwork) -> Option<&Arc<Pod>> {
+        let mut own = network.addresses.iter().filter(|ip| self.host.pods_sharing(**ip).is_empty());
+        own.find_map(|ip| self.cluster.pod_with(*ip))
     }
 
     pub fn is_local(&self, ip: IpAddr) -> bool {

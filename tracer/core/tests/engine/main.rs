@@ -1,6 +1,7 @@
 //! The core, on a simulated node in virtual time. None of this needs root.
 
 mod builder;
+mod claims;
 mod dedup;
 mod gaps;
 mod node;

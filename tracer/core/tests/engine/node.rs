@@ -7,9 +7,9 @@ use tracer_core::{
     model::{
         cause::Cause,
         cluster::ClusterState,
-        host::{HostChange, HostItem, Link, Role},
+        host::{HostChange, HostItem, Link, MAIN_TABLE, PodNetwork, Role, Route, RouteKind},
         mode::Mode,
-        net::{FlowId, IfIndex, PacketKey, Protocol, Time, Tuple},
+        net::{FlowId, IfIndex, NetnsId, PacketKey, Protocol, Time, Tuple},
         observation::{Hook, Hooked, Observation, Run},
         packet::{Kind, Packet, Point, Sighting},
         query::{Answer, Query},
@@ -29,7 +29,7 @@ type Answerer = Box<dyn Fn(&Query) -> Option<Answer>>;
 pub struct Node {
     pub engine: Engine,
     pub deduplicator: Option<Deduplicator>,
-    /// The host can answer no query that none of these does.
+    /// The host can answer no query that none of these does, apart from one for a route.
     pub answers: Vec<Answerer>,
     /// What the engine was given, if that is wanted.
     pub recorded: Option<Vec<Observation>>,
@@ -79,7 +79,7 @@ impl Node {
                 ..ClusterState::default()
             })),
             Observation::Host(HostChange {
-                added: vec![link(POD, Role::Pod), link(UPLINK, Role::Outward)],
+                added: vec![link(POD, Role::Pod), link(UPLINK, Role::Outward), pod(POD, CLIENT)],
                 ..HostChange::default()
             }),
             Observation::Hooked(Hooked { time: now, link: POD, missed: 0 }),
@@ -116,7 +116,10 @@ impl Node {
                 Output::Query(query) => {
                     self.queries.push(query.clone());
                     let answer = self.answers.iter().find_map(|answer| answer(&query));
-                    let answer = answer.unwrap_or_else(|| Answer::Unavailable("virtual".into()));
+                    let answer = answer.unwrap_or_else(|| match query {
+                        Query::RouteTo(_) => Answer::RouteTo(Ok(default_route(UPLINK))),
+                        _ => Answer::Unavailable("virtual".into()),
+                    });
                     answers.push(Observation::Answer(query, answer));
                 }
                 Output::Verdict(verdict) => self.verdict = Some(*verdict),
@@ -136,7 +139,15 @@ impl Node {
     }
 
     pub fn see(&mut self, point: Point, link: IfIndex, kind: Kind, key: u64, tuple: Tuple) {
-        let packet = Packet { tuple, key: PacketKey(key), kind, len: 60, ttl: 64, tunnel: None };
+        let packet = Packet {
+            tuple,
+            key: PacketKey(key),
+            kind,
+            len: 60,
+            ttl: 64,
+            tunnel: None,
+            fragment: None,
+        };
         self.see_packet(point, link, packet);
     }
 
@@ -187,4 +198,22 @@ impl Node {
 pub fn tuple(kind: Kind, port: u16, dst: &str) -> Tuple {
     let proto = if matches!(kind, Kind::Datagram(_)) { Protocol::Udp } else { Protocol::Tcp };
     Tuple { proto, src: (CLIENT, port).into(), dst: dst.parse().unwrap() }
+}
+
+/// The namespace behind one of the node's interfaces.
+pub fn pod(link: IfIndex, address: [u8; 4]) -> HostItem {
+    let (netns, addresses) = (NetnsId(link.0.into()), vec![address.into()]);
+    HostItem::Pod(Arc::new(PodNetwork {
+        link,
+        netns,
+        addresses,
+        mac: None,
+        mtu: 1500,
+        has_guest: false,
+    }))
+}
+
+pub fn default_route(link: IfIndex) -> Route {
+    let (to, kind) = ("0.0.0.0/0".parse().unwrap(), RouteKind::Unicast);
+    Route { table: MAIN_TABLE, to, kind, link: Some(link), via: None, metric: 0 }
 }

@@ -19,7 +19,7 @@ use tracer_core::{
     },
 };
 
-use crate::node::{BACKEND, Node, UPLINK, VIP, tuple};
+use crate::node::{BACKEND, CLIENT, Node, POD, UPLINK, VIP, pod, tuple};
 
 #[test]
 fn a_loop_is_named_whole_wherever_it_is_cut_short() {
@@ -29,8 +29,15 @@ fn a_loop_is_named_whole_wherever_it_is_cut_short() {
         let round = [Point::TcEgress, Point::TcIngress];
         for (point, ttl) in round.into_iter().cycle().zip((0..64).rev()).take(hops) {
             let (kind, key) = (Kind::Syn, PacketKey(1000));
-            let packet =
-                Packet { tuple: tuple(kind, 1000, BACKEND), key, kind, len: 60, ttl, tunnel: None };
+            let packet = Packet {
+                tuple: tuple(kind, 1000, BACKEND),
+                key,
+                kind,
+                len: 60,
+                ttl,
+                tunnel: None,
+                fragment: None,
+            };
             node.see_packet(point, UPLINK, packet);
         }
         node.wait(5000);
@@ -51,7 +58,7 @@ fn a_flow_that_left_fails_after_two_seconds_and_one_that_did_not_after_four() {
     node.wait(100);
     assert_eq!(
         node.outcomes()[1],
-        (Outcome::Unanswered, None),
+        (Outcome::Unanswered, Some(Cause::Unexplained)),
         "a missing hop is no evidence of a drop"
     );
 }
@@ -155,6 +162,7 @@ fn a_shared_packet_lines_up_recordings_whose_clocks_disagree() {
             HostItem::Address(Address { net: "10.244.2.3/32".parse().unwrap(), link: UPLINK });
         receiver.observe(Observation::Host(HostChange {
             added: vec![backend],
+            removed: vec![pod(POD, CLIENT)],
             ..HostChange::default()
         }));
         receiver.observe(Observation::Cluster(Box::new(ClusterState {

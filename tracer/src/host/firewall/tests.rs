@@ -32,6 +32,7 @@ const ODD_IPTABLES: &str = include_str!("fixtures/xt.save");
 pub fn blame(ruleset: &Ruleset, dst: &str) -> Vec<(String, Purpose)> {
     let (src, dst) = ("10.244.1.2:40000".parse().unwrap(), dst.parse().unwrap());
     let packet = Dropped {
+        has_ports: true,
         proto: Some(Protocol::Tcp),
         src,
         dst,

@@ -73,6 +73,8 @@ stored! { host:
         table: Option<u32>,
         rejects: bool,
         text: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        mark: Option<(u32, u32)>,
     }
 
     struct PodNetwork {

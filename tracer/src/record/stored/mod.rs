@@ -19,5 +19,5 @@ mod run;
 
 pub use cluster::ClusterState;
 pub use convert::Stored;
-pub use packet::{Call, Sighting, SocketEvent};
+pub use packet::{Call, Fragment, Sighting, SocketEvent};
 pub use record::Record;

@@ -53,6 +53,14 @@ stored! { packet:
         len: u16,
         ttl: u8,
         tunnel: Option<Tunnel>,
+        /// A fragment's record has a tag of its own, and this follows its sighting.
+        #[serde(skip)]
+        fragment: Option<Fragment>,
+    }
+
+    enum Fragment {
+        First,
+        Later,
     }
 
     enum Kind {

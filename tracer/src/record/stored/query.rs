@@ -1,6 +1,9 @@
 //! The core's questions to the host, and the answers.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+};
 
 use tracer_core::model::query;
 
@@ -20,6 +23,10 @@ stored! { query:
         Listeners(question: Listeners),
         Programs(question: Programs),
         Qdiscs(question: Qdiscs),
+        SettingIn(question: SettingIn),
+        PodLinks(question: PodLinks),
+        LocalPorts(question: LocalPorts),
+        TunnelPeer(question: TunnelPeer),
     }
 
     enum Answer {
@@ -33,6 +40,10 @@ stored! { query:
         Qdiscs(qdiscs: Vec<Qdisc>),
         Unavailable(why: String),
         Absent,
+        SettingIn(value: String),
+        PodLinks(links: Vec<PodLink>),
+        LocalPorts(ports: PortUse),
+        TunnelPeer(peer: Option<IpAddr>),
     }
 
     struct RouteTo {
@@ -40,6 +51,8 @@ stored! { query:
         dst: IpAddr,
         forwarded: Option<(IpAddr, IfIndex)>,
         mark: u32,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        source: Option<IpAddr>,
     }
 
     struct NeighborOf {
@@ -71,6 +84,47 @@ stored! { query:
 
     struct Qdiscs {
         link: IfIndex,
+    }
+
+    struct SettingIn {
+        netns: NetnsId,
+        path: String,
+    }
+
+    struct PodLinks {
+        netns: NetnsId,
+    }
+
+    struct LocalPorts {
+        netns: NetnsId,
+        proto: Protocol,
+        dst: Option<SocketAddr>,
+    }
+
+    struct TunnelPeer {
+        link: IfIndex,
+        mac: Mac,
+    }
+
+    struct PodLink {
+        index: IfIndex,
+        name: String,
+        kind: Option<String>,
+        addresses: Vec<IpAddr>,
+    }
+
+    struct PortUse {
+        range: RangeInclusive<u16>,
+        in_use: u32,
+        unusable: u32,
+        holders: Vec<PortHolder>,
+    }
+
+    struct PortHolder {
+        process: Option<(String, u32)>,
+        state: String,
+        peer: Option<SocketAddr>,
+        sockets: u32,
     }
 
     enum RouteError {

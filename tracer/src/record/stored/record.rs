@@ -44,6 +44,7 @@ stored! { observation:
         Mode(mode: Mode),
         Repeats(repeats: Repeats),
         Unreadable(time: Time),
+        Impaired(sentence: String),
     }
 
     #[serde(rename_all = "lowercase")]

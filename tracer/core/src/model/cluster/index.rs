@@ -255,6 +255,12 @@ impl Cluster {
         self.pods.get(&ip)
     }
 
+    /// Every pod that has this address and is not terminating. It looks at all pods.
+    pub fn all_pods_with(&self, ip: IpAddr) -> impl Iterator<Item = &Arc<Pod>> {
+        self.pods()
+            .filter(move |pod| !pod.host_network && !pod.terminating && pod.addresses.contains(&ip))
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.state.nodes.iter().flatten()
     }

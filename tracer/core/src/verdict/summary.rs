@@ -1,0 +1,114 @@
+//! The one line that says what the verdict comes to.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::status::{Assessment, Unproven};
+use crate::{
+    facts::some_of,
+    model::{
+        cause::{Cause, Scope},
+        net::Brief,
+        report::{FailedSplit, Finding, TargetResult},
+    },
+    world::PeerAddress,
+};
+
+/// It leads with the node's own faults. If there are none, it leads with what fails.
+pub fn line(
+    assessment: &Assessment<'_>,
+    findings: &[Finding],
+    targets: &[TargetResult],
+    failed: FailedSplit,
+) -> String {
+    let (own, others): (Vec<_>, Vec<_>) = findings.iter().partition(|f| f.scope == Scope::Node);
+    let by_scope = others.iter().copied().chunk_by(|finding| finding.scope);
+    let others = by_scope.into_iter().map(|(scope, findings)| {
+        let findings = findings.collect_vec();
+        let has_service = findings.iter().any(|finding| finding.service.is_some());
+        format!("{}, {}", causes(&findings, targets), owner(scope, has_service))
+    });
+    let others = others.collect_vec();
+    let parts = match assessment {
+        Assessment::Broken | Assessment::Degraded => [vec![causes(&own, targets)], others].concat(),
+        Assessment::Unknown(why @ Unproven::Blind(_)) => {
+            [vec![reason(why, targets)], others].concat()
+        }
+        Assessment::Unknown(why) => [others, vec![reason(why, targets)]].concat(),
+        Assessment::Healthy(succeeded) if !others.is_empty() => {
+            let is_sure = findings.iter().all(|f| f.certain || f.scope != Scope::Network);
+            let claim =
+                if is_sure { "not this node's fault" } else { "no fault was found on this node" };
+            [others, vec![format!("{claim}, and {} succeeded", flows(*succeeded))]].concat()
+        }
+        Assessment::Healthy(succeeded) => {
+            let failures =
+                (failed.total() > 0).then(|| format!("{} failed: {failed}", flows(failed.total())));
+            [works(*succeeded, targets)].into_iter().chain(failures).collect()
+        }
+    };
+    parts.join("; ")
+}
+
+fn owner(scope: Scope, has_service: bool) -> &'static str {
+    match scope {
+        Scope::Node => "to fix on this node",
+        Scope::Network => "to fix in the network or on the far host",
+        Scope::Service if has_service => "for the Service's owner to fix",
+        Scope::Service => "for the server's owner to fix",
+        Scope::Pod => "for the client pod's owner to fix",
+        Scope::Policy => "for the policy's owner to fix",
+        Scope::Unknown => "whose fault is not known",
+    }
+}
+
+fn reason(why: &Unproven<'_>, targets: &[TargetResult]) -> String {
+    match why {
+        Unproven::Blind(spot) => spot.to_string(),
+        Unproven::NoSuccess if targets.is_empty() => "no flow was seen".into(),
+        Unproven::NoSuccess => "no flow proves that the path works".into(),
+        Unproven::Unexplained => "this node is not cleared".into(),
+        Unproven::SilentPeers((family, addresses), nodes) => {
+            let what = if *addresses == PeerAddress::Pod { "pod on a peer" } else { "peer node" };
+            format!(
+                "no {what} answers over {family}, so this node is not cleared; tried: {}",
+                some_of(*nodes)
+            )
+        }
+        Unproven::NoSuccessOf(client, family) => {
+            format!("no {client} flow over {family} succeeded, so this node is not cleared")
+        }
+        Unproven::ProxiedProbes => "some probes only reached their pod's proxy".into(),
+        Unproven::LostEvents => "some flows succeeded, but not all could be followed".into(),
+    }
+}
+
+fn flows(count: u64) -> String {
+    format!("{count} flow{}", if count == 1 { "" } else { "s" })
+}
+
+/// Such as "vip_not_translated on 1 of 14 Services".
+fn causes(findings: &[&Finding], targets: &[TargetResult]) -> String {
+    let tried = targets.iter().filter_map(|target| target.service.as_ref()).dedup().count();
+    let describe = |cause: Cause| {
+        let its = findings.iter().filter(|finding| finding.cause == cause);
+        match its.filter_map(|finding| finding.service.as_ref()).unique().count() {
+            0 => cause.to_string(),
+            services => format!("{cause} on {services} of {} Services", tried.max(services)),
+        }
+    };
+    findings.iter().map(|finding| finding.cause).unique().map(describe).join(", ")
+}
+
+fn works(succeeded: u64, targets: &[TargetResult]) -> String {
+    let spreads = targets.iter().filter_map(|target| target.handshake_ns);
+    let times = spreads.flat_map(|spread| [spread.min, spread.max]).minmax().into_option();
+    let brief = |ns| Brief(Duration::from_nanos(ns)).to_string();
+    let times = match times.map(|(min, max)| (brief(min), brief(max))) {
+        Some((min, max)) if min == max => format!(", handshake {min}"),
+        Some((min, max)) => format!(", handshakes {min} to {max}"),
+        None => String::new(),
+    };
+    format!("the path works: {} succeeded{times}", flows(succeeded))
+}
