@@ -65,13 +65,32 @@ pub struct Sighting {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Drop {
     pub sighting: Sighting,
-    /// The address of the function that dropped it.
-    pub location: u64,
+    pub site: Site,
     /// A value of this kernel's `skb_drop_reason`.
     pub reason: u32,
     /// The payload size of each segment of a GSO packet, or zero.
     pub gso_size: u32,
+}
+
+/// The place in the kernel where a packet was freed.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct Site {
+    /// An address in the function that freed it.
+    pub location: u64,
+    /// One of [`stage`].
+    pub stage: u64,
     pub stack: [u64; STACK_DEPTH],
+}
+
+/// What an skb shows of whether it was sent before it was freed, as values of [`Site::stage`].
+pub mod stage {
+    /// It was not: it has a drop reason, or has only just been received.
+    pub const OTHER: u64 = 0;
+    /// It has no drop reason, and has been routed or bridged.
+    pub const ROUTED: u64 = 1;
+    /// Besides, it has the link's header, and its device is a real NIC.
+    pub const AT_NIC: u64 = 2;
 }
 
 /// A `connect()` or `sendmsg()` call, with the address that the application gave.

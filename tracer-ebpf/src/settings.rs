@@ -36,6 +36,7 @@ offsets! {
     skb_dev = "sk_buff"."dev",
     skb_sk = "sk_buff"."sk",
     skb_head = "sk_buff"."head",
+    skb_data = "sk_buff"."data",
     skb_tail = "sk_buff"."tail",
     skb_end = "sk_buff"."end",
     skb_len = "sk_buff"."len",
@@ -45,6 +46,8 @@ offsets! {
     skb_mac_header = "sk_buff"."mac_header",
     skb_network_header = "sk_buff"."network_header",
     shinfo_gso_size = "skb_shared_info"."gso_size",
+    shinfo_frags = "skb_shared_info"."frags",
+    dev_link_ops = "net_device"."rtnl_link_ops",
     dev_ifindex = "net_device"."ifindex",
     dev_net = "net_device"."nd_net.net",
     net_cookie = "net"."net_cookie",
@@ -91,6 +94,10 @@ pub struct Settings {
     pub every_fin: u32,
     /// One to send debug output.
     pub logs: u32,
+    /// One unless the kernel is locked down, so that programs may not read its memory.
+    pub reads_kernel: u32,
+    /// The reason of a drop that has none.
+    pub unspecified_reason: u32,
 }
 
 /// The key of the `TARGETS` trie. The port is big-endian, and zero for any.

@@ -19,7 +19,7 @@ use crate::{
     backup,
     filter::{self, Tracking},
     flood::DropBuckets,
-    kernel::{field, netns_of_socket, socket_at},
+    kernel::{address_of, field, netns_of_socket},
     maps::{NAMESPACES, copied, emit, epoch, header, setting},
     state::{FlowInfo, PACKET_LIFETIME, SOCKETS, SocketState},
 };
@@ -54,7 +54,7 @@ fn observe(ctx: &SockAddrContext, hook: u32, words: [u32; 4], level: CgroupLevel
         // SAFETY: the context is the helper's argument.
         unsafe { bpf_get_netns_cookie(ctx.as_ptr()) }
     } else {
-        netns_of_socket(socket_at(field!(ctx.sock_addr, __bindgen_anon_1.sk)))
+        netns_of_socket(address_of(field!(ctx.sock_addr, __bindgen_anon_1.sk)))
     };
     let bits = copied(NAMESPACES.get_ptr(netns))?;
     let protocol = field!(ctx.sock_addr, protocol);

@@ -2,18 +2,14 @@
 //! Reasons need Linux 5.17.
 
 use aya_ebpf::{
-    EbpfContext,
-    helpers::{
-        bpf_probe_read_kernel,
-        generated::{self, bpf_get_stack},
-    },
+    helpers::{bpf_probe_read_kernel, generated},
     macros::raw_tracepoint,
     programs::RawTracePointContext,
 };
 use tracer_ebpf::{
-    packet::{Packet, fragment},
+    packet::{Packet, fragment, kind},
     parse::{AnyBitPattern, Bytes, parse},
-    record::{Drop, Header, hook},
+    record::{Drop, Header, hook, stage},
 };
 use zerocopy::FromZeros;
 
@@ -25,6 +21,7 @@ use crate::{
         DROPS, HARMLESS, NAMESPACES, PacketBytes, copied, count_by_key, emit_packet, header,
         setting,
     },
+    paged, sites,
 };
 
 /// The linear part of an skb's buffer, from its IP header on.
@@ -61,28 +58,55 @@ fn read_packet(skb: KernelPtr, packet: &mut Packet) -> bool {
         && packet.headers_len() as usize <= bytes.len
 }
 
-/// Fills in a drop record's skb fields, reason, location and stack.
+/// Completes a packet that is not all in the skb's linear part. `has_headers` says whether its
+/// headers are. Returns whether they are known now.
 #[inline(never)]
-fn fill_drop_details(ctx: &RawTracePointContext, record: &mut Drop) {
+fn complete_paged(skb: KernelPtr, packet: &mut Packet, has_headers: bool) -> bool {
+    let (paged_len, linear_len): (u32, _) = (member!(skb, skb_data_len), Linear::of(skb).len);
+    let head_end = packet.headers_len() as usize + size_of_val(&packet.head);
+    if paged_len == 0 || (has_headers && (packet.kind != kind::DATAGRAM || head_end <= linear_len))
+    {
+        return has_headers;
+    }
+    match paged::find(skb) {
+        // NAT may have changed the headers since the tc hook.
+        Some(seen) if has_headers => (packet.key, packet.head) = (seen.key, seen.head),
+        Some(seen) => *packet = *seen,
+        None => {
+            packet.head = [0; 8];
+            return has_headers;
+        }
+    }
+    true
+}
+
+/// Fills in a drop record's skb fields, reason and site.
+#[inline(never)]
+fn fill_drop_details(ctx: &RawTracePointContext, stage: u64, record: &mut Drop) {
+    const ETHERNET_HEADERS: core::ops::RangeInclusive<u16> = 14..=22;
     let skb = KernelPtr(ctx.arg(0));
     let (head, end): (KernelPtr, u32) = (member!(skb, skb_head), member!(skb, skb_end));
     let (mac, network): (u16, u16) =
         (member!(skb, skb_mac_header), member!(skb, skb_network_header));
-    let macs: [u32; 3] = if mac < network { head.read(mac.into()) } else { [0; 3] };
+    let is_ethernet = ETHERNET_HEADERS.contains(&network.wrapping_sub(mac));
+    let macs: [u32; 3] = if is_ethernet { head.read(mac.into()) } else { [0; 3] };
     let gso_size: u16 = member!(KernelPtr(head.0 + u64::from(end)), shinfo_gso_size);
     record.sighting.mark = member!(skb, skb_mark);
     record.sighting.arrived_by = member!(skb, skb_iif);
     record.sighting.macs = zerocopy::transmute!(macs);
-    record.location = ctx.arg(1);
     record.reason = reason(ctx);
     record.gso_size = gso_size.into();
-    let size = size_of_val(&record.stack) as u32;
-    // SAFETY: the helper writes `size` bytes, zeros where it has no frame.
-    unsafe { bpf_get_stack(ctx.as_ptr(), record.stack.as_mut_ptr().cast(), size, 0) };
+    sites::read(ctx, stage, &mut record.site);
 }
 
 #[inline(never)]
-fn report(ctx: &RawTracePointContext, header: &Header, packet: &Packet, tracking: Tracking) {
+fn report(
+    ctx: &RawTracePointContext,
+    header: &Header,
+    packet: &Packet,
+    tracking: Tracking,
+    stage: u64,
+) {
     let skb = KernelPtr(ctx.arg(0));
     let Linear { start, len } = Linear::of(skb);
     // SAFETY: the helper checks the address, and writes `len` bytes, for which the caller has room.
@@ -96,7 +120,7 @@ fn report(ctx: &RawTracePointContext, header: &Header, packet: &Packet, tracking
             record.sighting.header = *header;
             record.sighting.packet = *packet;
             record.sighting.dns = tracking.dns();
-            fill_drop_details(ctx, record);
+            fill_drop_details(ctx, stage, record);
         },
     );
 }
@@ -108,6 +132,10 @@ fn reason(ctx: &RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn observe(ctx: &RawTracePointContext) -> Option<()> {
+    let has_reason = reason(ctx) != setting!(unspecified_reason);
+    if !has_reason && sites::frees_sent_packets(ctx) {
+        return None;
+    }
     let skb = KernelPtr(ctx.arg(0));
     let device: KernelPtr = member!(skb, skb_dev);
     let socket = || -> KernelPtr { member!(skb, skb_sk) };
@@ -118,21 +146,32 @@ fn observe(ctx: &RawTracePointContext) -> Option<()> {
         netns => (netns, device),
     };
     NAMESPACES.get_ptr(netns)?;
-    count_by_key(&DROPS, reason(ctx));
+    let stage = if has_reason { stage::OTHER } else { sites::stage_of(skb, device) };
+    if stage == stage::OTHER {
+        count_by_key(&DROPS, reason(ctx).into());
+    } else {
+        sites::keep(ctx, stage);
+        count_by_key(&DROPS, ctx.arg(1));
+    }
     if copied(HARMLESS.get_ptr(reason(ctx))) == Some(1) {
         return None;
     }
 
     let mut packet = Packet::new_zeroed();
-    let is_whole = read_packet(skb, &mut packet);
-    (is_whole || (packet.fragment == fragment::LATER && fragments::identify_later(&mut packet)))
-        .then_some(())?;
+    let has_headers = read_packet(skb, &mut packet);
+    let is_later =
+        packet.fragment == fragment::LATER && packet.headers_len() as usize <= Linear::of(skb).len;
+    match is_later {
+        true => fragments::identify_later(&mut packet),
+        false => complete_paged(skb, &mut packet, has_headers),
+    }
+    .then_some(())?;
     let socket = socket();
     let cookie = if socket.0 == 0 { 0 } else { member!(socket, sk_cookie) };
-    let tracking = if is_whole { follow::on_drop(&packet, cookie) } else { Tracking::Follow };
+    let tracking = if is_later { Tracking::Follow } else { follow::on_drop(&packet, cookie) };
     (tracking != Tracking::Ignore).then(|| {
         let header = header(hook::DROP, netns, cookie, member!(device, dev_ifindex));
-        report(ctx, &header, &packet, tracking)
+        report(ctx, &header, &packet, tracking, stage)
     })
 }
 

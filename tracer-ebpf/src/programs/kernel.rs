@@ -52,9 +52,9 @@ pub fn netns_of_device(device: KernelPtr) -> u64 {
     netns_id(member!(device, dev_net))
 }
 
-/// Returns the address of the socket in a cgroup program's context.
+/// Returns the address that a program's context, or a pointer in it, stands for.
 #[inline(always)]
-pub fn socket_at<T>(pointer: *mut T) -> KernelPtr {
+pub fn address_of<T>(pointer: *mut T) -> KernelPtr {
     // The verifier allows no arithmetic on that pointer, but a copy made by a helper is a number.
     KernelPtr((&raw const pointer) as u64).read(0)
 }

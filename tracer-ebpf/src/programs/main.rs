@@ -13,6 +13,8 @@ mod follow;
 mod fragments;
 mod kernel;
 mod maps;
+mod paged;
+mod sites;
 mod sockets;
 mod state;
 mod table;

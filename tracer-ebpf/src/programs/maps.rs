@@ -34,13 +34,14 @@ static EVENTS: RingBuf = RingBuf::with_byte_size(16 << 20, 0);
 #[map]
 static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(counter::COUNT, 0);
 
-/// The number of drops in the traced namespaces, by reason.
+/// The number of drops in the traced namespaces, by reason. Those that may be of sent packets are
+/// under the address that freed them.
 #[map]
-pub static DROPS: PerCpuHashMap<u32, u64> = PerCpuHashMap::with_max_entries(512, 0);
+pub static DROPS: PerCpuHashMap<u64, u64> = PerCpuHashMap::with_max_entries(1024, 0);
 
 /// The number of XDP programs' failures, by interface index.
 #[map]
-pub static XDP_ERRORS: PerCpuHashMap<u32, u64> = PerCpuHashMap::with_max_entries(512, 0);
+pub static XDP_ERRORS: PerCpuHashMap<u64, u64> = PerCpuHashMap::with_max_entries(512, 0);
 
 /// The traced network namespaces, the node's and its pods', with their `source` flags.
 #[map]
@@ -113,7 +114,7 @@ pub fn count(index: u32) {
 
 /// Adds one to the count under `key`, which starts at zero.
 #[inline(always)]
-pub fn count_by_key(map: &PerCpuHashMap<u32, u64>, key: u32) {
+pub fn count_by_key(map: &PerCpuHashMap<u64, u64>, key: u64) {
     match in_place(map.get_ptr_mut(key)) {
         Some(value) => *value += 1,
         None => drop(map.insert(key, 1, 0)),

@@ -21,7 +21,7 @@ use crate::{
     flood::DropBuckets,
     follow,
     kernel::{
-        KernelPtr, field, member, netns_of_socket, set_addresses, socket_at, tuple_of_socket,
+        KernelPtr, address_of, field, member, netns_of_socket, set_addresses, tuple_of_socket,
     },
     maps::{NAMESPACES, emit, header},
     state::{FlowInfo, SOCKETS},
@@ -58,7 +58,7 @@ fn handshake(ctx: &SockOpsContext) -> Option<()> {
     if entry.is_none() && backup::find_socket(cookie) == Tracking::Ignore {
         return None;
     }
-    let socket = || socket_at(field!(ctx.ops, __bindgen_anon_2.sk));
+    let socket = || address_of(field!(ctx.ops, __bindgen_anon_2.sk));
     let mut tuple = Tuple::new_zeroed();
     tuple_of(ctx, &mut tuple);
     let (netns, info) = match entry {

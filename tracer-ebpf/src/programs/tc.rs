@@ -3,7 +3,8 @@
 use core::{arch::asm, mem::MaybeUninit};
 
 use aya_ebpf::{
-    helpers::generated::{bpf_get_socket_cookie, bpf_skb_load_bytes},
+    bindings::bpf_hdr_start_off::BPF_HDR_START_NET,
+    helpers::generated::{bpf_get_socket_cookie, bpf_skb_load_bytes, bpf_skb_load_bytes_relative},
     macros::classifier,
     programs::TcContext,
 };
@@ -19,8 +20,9 @@ use zerocopy::FromZeros;
 use crate::{
     filter::Tracking,
     follow, fragments,
-    kernel::field,
+    kernel::{address_of, field},
     maps::{PacketBytes, emit_packet, header, setting},
+    paged,
     state::HookPoint,
 };
 
@@ -28,16 +30,25 @@ use crate::{
 const NEXT: i32 = -1;
 
 /// A reader that uses `bpf_skb_load_bytes`, which also reads the non-linear parts of an skb.
-struct Skb<'a>(&'a TcContext);
+struct Skb<'a> {
+    ctx: &'a TcContext,
+    /// The offset in the skb that reading starts from.
+    start: u32,
+}
 
 impl Bytes for Skb<'_> {
     #[inline(always)]
     fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T> {
         let mut value = MaybeUninit::<T>::uninit();
-        let (skb, len) = (self.0.skb.skb.cast(), size_of::<T>() as u32);
+        let (skb, len) = (self.ctx.skb.skb.cast(), size_of::<T>() as u32);
         // SAFETY: the helper fills all of `value` when it returns zero.
         unsafe {
-            (bpf_skb_load_bytes(skb, offset as u32, value.as_mut_ptr().cast(), len) == 0)
+            (bpf_skb_load_bytes(
+                skb,
+                self.start.wrapping_add(offset as u32),
+                value.as_mut_ptr().cast(),
+                len,
+            ) == 0)
                 .then(|| value.assume_init())
         }
     }
@@ -54,6 +65,12 @@ impl LinearData {
     #[inline(always)]
     fn of(ctx: &TcContext) -> Self {
         Self { start: ctx.data(), end: ctx.data_end() }
+    }
+
+    /// Returns whether some of the skb is in pages.
+    #[inline(always)]
+    fn ends_before(&self, ctx: &TcContext) -> bool {
+        (self.end.wrapping_sub(self.start) as u32) < field!(ctx.skb.skb, len)
     }
 }
 
@@ -96,20 +113,43 @@ fn read<B: Bytes>(bytes: &B, ethernet: bool, packet: &mut Packet) -> Option<()> 
 }
 
 #[inline(never)]
-fn read_with_helper(ctx: &TcContext, ethernet: bool, packet: &mut Packet) -> bool {
+fn read_with_helper(skb: &Skb<'_>, ethernet: bool, packet: &mut Packet) -> bool {
     *packet = Packet::new_zeroed();
-    read(&Skb(ctx), ethernet, packet).is_some()
+    read(skb, ethernet, packet).is_some()
+}
+
+/// Returns the offset of the IP header on a link that is not Ethernet. Most have no header of their
+/// own, but InfiniBand and some tunnels do, and its length differs between the two directions.
+#[inline(never)]
+fn ip_offset(ctx: &TcContext) -> u32 {
+    const IPV6_HEADER: u32 = 40;
+    let mut start = [0_u8; 6];
+    let (skb, to) = (ctx.skb.skb.cast(), start.as_mut_ptr().cast());
+    // SAFETY: the helper writes the six bytes of `start`, zeros if it fails.
+    unsafe { bpf_skb_load_bytes_relative(skb, 0, to, 6, BPF_HDR_START_NET) };
+    let len = match start {
+        [first, _, high, low, ..] if first >> 4 == 4 => u16::from_be_bytes([high, low]).into(),
+        [first, .., high, low] if first >> 4 == 6 => {
+            IPV6_HEADER + u32::from(u16::from_be_bytes([high, low]))
+        }
+        _ => return 0,
+    };
+    // Only Ethernet pads a packet, so what is not the IP packet comes before it.
+    field!(ctx.skb.skb, len).saturating_sub(len)
 }
 
 #[inline(always)]
 fn observe(ctx: &TcContext, hook: u32, ethernet: bool) -> Option<()> {
-    let direct = LinearData::of(ctx);
-    if is_data_or_ack(&direct, ethernet, &setting!(tunnel_ports)) {
+    let (direct, start) = (LinearData::of(ctx), if ethernet { 0 } else { ip_offset(ctx) });
+    if start == 0 && is_data_or_ack(&direct, ethernet, &setting!(tunnel_ports)) {
         return None;
     }
     let packet = &mut Packet::new_zeroed();
-    if read(&direct, ethernet, packet).is_none() {
-        read_with_helper(ctx, ethernet, packet).then_some(())?;
+    if start != 0 || read(&direct, ethernet, packet).is_none() {
+        read_with_helper(&Skb { ctx, start }, ethernet, packet).then_some(())?;
+        if setting!(reads_kernel) != 0 && LinearData::of(ctx).ends_before(ctx) {
+            paged::store(address_of(ctx.skb.skb), packet);
+        }
     }
     let point = HookPoint::new(hook, field!(ctx.skb.skb, ifindex), packet);
     match packet.kind {
@@ -129,7 +169,7 @@ fn observe(ctx: &TcContext, hook: u32, ethernet: bool) -> Option<()> {
     let socket = unsafe { bpf_get_socket_cookie(ctx.skb.skb.cast()) };
     let tracking = follow::on_packet(packet, point, socket);
     (tracking != Tracking::Ignore).then_some(())?;
-    report(ctx, packet, &HookContext { socket, hook, dns: tracking.dns(), ethernet });
+    report(ctx, packet, &HookContext { socket, hook, dns: tracking.dns(), start, ethernet });
     if packet.fragment == fragment::FIRST && packet.kind == kind::DATAGRAM {
         fragments::store_first(packet);
     }
@@ -144,6 +184,8 @@ struct HookContext {
     socket: u64,
     hook: u32,
     dns: u32,
+    /// The offset at which the packet was read.
+    start: u32,
     ethernet: bool,
 }
 
@@ -151,9 +193,9 @@ struct HookContext {
 fn report(ctx: &TcContext, packet: &Packet, context: &HookContext) {
     // SAFETY: the helper writes `len` bytes, for which the caller has room.
     let copy = |to: *mut u8, len| unsafe {
-        bpf_skb_load_bytes(ctx.skb.skb.cast(), 0, to.cast(), len) == 0
+        bpf_skb_load_bytes(ctx.skb.skb.cast(), context.start, to.cast(), len) == 0
     };
-    let whole = field!(ctx.skb.skb, len);
+    let whole = field!(ctx.skb.skb, len).wrapping_sub(context.start);
     let source = PacketBytes { headers: packet.headers_len(), readable: whole, whole, copy };
     emit_packet(source, |record: &mut Sighting| {
         record.header = header(context.hook, 0, context.socket, field!(ctx.skb.skb, ifindex));

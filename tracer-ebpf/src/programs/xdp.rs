@@ -80,7 +80,8 @@ fn viptrace_xdp(ctx: XdpContext) -> u32 {
 fn viptrace_xdp_err(ctx: RawTracePointContext) -> i32 {
     let device = KernelPtr(ctx.arg(0));
     if NAMESPACES.get_ptr(netns_of_device(device)).is_some() {
-        count_by_key(&XDP_ERRORS, member!(device, dev_ifindex));
+        let ifindex: u32 = member!(device, dev_ifindex);
+        count_by_key(&XDP_ERRORS, ifindex.into());
     }
     0
 }

@@ -24,6 +24,6 @@ mod world;
 
 pub use dedup::Deduplicator;
 pub use engine::{Engine, Output};
-pub use flows::is_always_harmless;
+pub use flows::{is_always_harmless, is_completed_transmission};
 pub use peers::{NodeTraffic, Peers};
 pub use sampler::Sampler;

@@ -12,7 +12,7 @@ use tracer_ebpf::settings::{
     KEY_BACKUP_CAPACITY, SOCKET_BACKUP_CAPACITY, TUPLE_SPILL_CAPACITY, counter,
 };
 
-use super::{names::Names, take_map};
+use super::{kernel::UNSPECIFIED, names::Names, sent::SentPackets, take_map};
 
 /// How long a flow needs its entries in the kernel's maps to get its outcome.
 const NEEDED_FOR: Duration = Duration::from_secs(4);
@@ -56,8 +56,8 @@ impl EarlyEvictions {
 /// The maps that hold the kernel programs' counters.
 pub struct CounterMaps {
     counters: PerCpuArray<MapData, u64>,
-    drops: PerCpuHashMap<MapData, u32, u64>,
-    xdp_errors: PerCpuHashMap<MapData, u32, u64>,
+    drops: PerCpuHashMap<MapData, u64, u64>,
+    xdp_errors: PerCpuHashMap<MapData, u64, u64>,
     /// The index of each insertion counter, and the evictions worked out from it.
     evictions: [(u32, EarlyEvictions); EVICTING_MAPS.len()],
     /// The number of suppressed requests at the last call of [`Self::has_left_out`].
@@ -86,7 +86,7 @@ impl CounterMaps {
 
     /// Returns the totals since the start. `lost` is the records that did not fit in the ring, plus
     /// the map entries that were evicted early.
-    pub fn read(&mut self, names: &Names) -> Result<Counters> {
+    pub fn read(&mut self, names: &Names, sent: &mut SentPackets) -> Result<Counters> {
         let time = crate::host::now();
         let mut lost = total(&self.counters, counter::RING_FULL)?;
         for (index, evictions) in &mut self.evictions {
@@ -94,8 +94,13 @@ impl CounterMaps {
         }
 
         let mut counters = Counters { time, lost, ..Counters::default() };
-        for (reason, per_cpu) in self.drops.iter().flatten() {
-            let name = names.reason(reason).unwrap_or_else(|| "NOT_SPECIFIED".into());
+        for (key, per_cpu) in self.drops.iter().flatten() {
+            let name = match u32::try_from(key) {
+                Ok(reason) => names.reason(reason),
+                Err(_) if sent.are_freed_at(key, names) => continue,
+                Err(_) => None,
+            };
+            let name = name.unwrap_or_else(|| UNSPECIFIED.into());
             *counters.drops.entry(name).or_default() += per_cpu.iter().sum::<u64>();
         }
         for (_, per_cpu) in self.xdp_errors.iter().flatten() {

@@ -19,10 +19,10 @@ use tracer_ebpf::{
 };
 use zerocopy::FromBytes;
 
-use super::names::Names;
+use super::{names::Names, sent::SentPackets};
 
 #[inline(always)]
-pub fn decode(names: &Names, bytes: &[u8]) -> Option<Observation> {
+pub fn decode(names: &Names, sent: &mut SentPackets, bytes: &[u8]) -> Option<Observation> {
     let (header, _) = record::Header::read_from_prefix(bytes).ok()?;
     let (time, netns) = (Time(header.time), NetnsId(header.netns));
     let call = |syscall| {
@@ -65,12 +65,14 @@ pub fn decode(names: &Names, bytes: &[u8]) -> Option<Observation> {
         }
         hook::DROP => {
             let (record, rest) = record::Drop::read_from_prefix(bytes).ok()?;
-            let stack = record.stack.iter().filter_map(|address| names.function(*address));
+            if sent.learn(&record.site, names) {
+                return None;
+            }
             let drop = Drop {
                 netns,
                 reason: names.reason(record.reason),
-                function: names.function(record.location),
-                stack: stack.filter(|function| !is_tracing(function)).collect(),
+                function: names.function(record.site.location),
+                stack: names.stack(&record.site.stack),
                 segment_size: u16::try_from(record.gso_size).ok().filter(|size| *size != 0),
             };
             sighting(&record.sighting, Point::Drop(Arc::new(drop)), rest)
@@ -85,13 +87,6 @@ pub fn decode(names: &Names, bytes: &[u8]) -> Option<Observation> {
         }),
         _ => None,
     }
-}
-
-/// The frames that lead from the tracepoint to our own program.
-fn is_tracing(function: &str) -> bool {
-    ["bpf_prog_", "bpf_trace_run", "__bpf_trace_", "__traceiter_", "bpf_get_stack"]
-        .iter()
-        .any(|prefix| function.starts_with(prefix))
 }
 
 fn ip(address: wire::Address) -> IpAddr {

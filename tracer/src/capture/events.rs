@@ -9,12 +9,13 @@ use aya_log::EbpfLogger;
 use tokio::io::{Interest, unix::AsyncFd};
 use tracer_core::model::observation::{Counters, Observation};
 
-use super::{counters::CounterMaps, decode::decode, names::Names, take_map};
+use super::{counters::CounterMaps, decode::decode, names::Names, sent::SentPackets, take_map};
 
 pub struct Events {
     ring: AsyncFd<RingBuf<MapData>>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     names: Names,
+    sent: SentPackets,
     counters: CounterMaps,
 }
 
@@ -25,7 +26,8 @@ impl Events {
         // SAFETY: the ring owns its descriptor, and keeps it open until it is dropped.
         let ring = unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }?;
         let logger = logs.then(|| EbpfLogger::init(ebpf)).transpose()?;
-        Ok(Self { ring, logger, names, counters: CounterMaps::take(ebpf)? })
+        let (sent, counters) = (SentPackets::take(ebpf)?, CounterMaps::take(ebpf)?);
+        Ok(Self { ring, logger, names, sent, counters })
     }
 
     /// Waits until the ring may have a record.
@@ -43,14 +45,14 @@ impl Events {
         }
         for _ in 0..BATCH {
             let Some(record) = self.ring.get_mut().next() else { return true };
-            observations.extend(decode(&self.names, &record));
+            observations.extend(decode(&self.names, &mut self.sent, &record));
         }
         false
     }
 
     pub fn counters(&mut self) -> Result<Counters> {
         self.names.follow_modules();
-        self.counters.read(&self.names)
+        self.counters.read(&self.names, &mut self.sent)
     }
 
     /// A sentence, if requests have been left out of a flood since the last call.

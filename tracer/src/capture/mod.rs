@@ -11,19 +11,23 @@ mod kernel;
 mod names;
 mod privileges;
 mod probes;
+mod sent;
 mod tc;
 
 use std::{
     borrow::Cow,
-    path::{Path, PathBuf},
+    os::fd::AsFd,
+    path::PathBuf,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Array, Map},
-    programs::{Program, RawTracePoint, Xdp, XdpMode},
+    programs::{Program, RawTracePoint, Xdp},
 };
+pub use cgroup::Watched;
 pub use events::Events;
 pub use kernel::KERNEL_BTF;
 pub use privileges::check_privileges;
@@ -32,7 +36,7 @@ pub use tc::TcMode;
 use tracer_core::model::{
     host::Host,
     mode::Mode,
-    net::Protocol,
+    net::{IfIndex, Protocol},
     observation::{Hook, Observation},
 };
 use tracer_ebpf::{
@@ -42,17 +46,30 @@ use tracer_ebpf::{
 };
 use zerocopy::IntoBytes;
 
-use self::{cgroup::CgroupHooks, filter::FilterMaps, kernel::Kernel, names::Names, tc::TcHooks};
-use crate::host::{self, netns::Identity};
+use self::{
+    cgroup::CgroupHooks,
+    filter::FilterMaps,
+    kernel::{Features, Kernel},
+    names::Names,
+    tc::TcHooks,
+};
+use crate::host::{
+    self,
+    bpf::{self, AttachType, Target},
+    netns::Identity,
+};
 
 const NO_MAPS: &str =
     "cannot create the BPF maps; viptrace needs Linux 5.9 or later, and a privileged pod";
+const LOCKED_DOWN: &str = "BPF programs may not read the kernel, as under lockdown=confidentiality";
+/// How often a blind spot that may end is said again, so that a monitor keeps it while it lasts.
+const REPEAT_BLIND_SPOTS: Duration = Duration::from_secs(1);
 
 pub struct Config {
     pub btf: PathBuf,
     /// An eBPF object to load in place of the built-in one.
     pub object: Option<PathBuf>,
-    pub cgroup: Option<PathBuf>,
+    pub cgroup: Option<Watched>,
     pub xdp: Vec<String>,
     pub tc_mode: TcMode,
     /// Hooks that are not to be attached.
@@ -66,11 +83,14 @@ pub struct Config {
 /// Every hook detaches when this is dropped.
 pub struct Capture {
     ebpf: Ebpf,
-    has_drop_reasons: bool,
+    features: Features,
     pub filter: FilterMaps,
     pub probes: Probes,
     tc: Option<TcHooks>,
     cgroup: Option<CgroupHooks>,
+    /// The cgroup hooks' blind spots as they were last said, and when.
+    cgroup_blind_spots: (Vec<String>, Instant),
+    xdp: Vec<bpf::Link>,
     /// How the programs tell namespaces apart.
     pub identity: Identity,
     /// Each hook that was tried, and what came of it.
@@ -82,6 +102,7 @@ impl Capture {
     pub fn load(config: &Config) -> Result<(Self, Events)> {
         let is_monitor = config.mode.is_monitor();
         let kernel = Kernel::read(&config.btf)?;
+        let features = Features::of(&kernel);
         let mut tunnel_ports = TunnelPorts::USUAL;
         let unusual =
             host::vxlan_ports()?.into_iter().find(|port| !tunnel_ports.vxlan.contains(port));
@@ -102,6 +123,8 @@ impl Capture {
             flood_burst: if is_monitor { 256 } else { 16_384 },
             every_fin: (!is_monitor).into(),
             logs: logs.into(),
+            reads_kernel: features.can_be_read.into(),
+            unspecified_reason: kernel.unspecified_reason(),
         };
         let log_level = if logs { log::Level::Debug as u8 } else { 0 };
         let object = match &config.object {
@@ -124,15 +147,16 @@ impl Capture {
         for (number, name) in kernel.drop_reasons.range(..MARKED_REASONS) {
             harmless.set(*number, u8::from(tracer_core::is_always_harmless(name)), 0)?;
         }
-        let has_drop_reasons = !kernel.drop_reasons.is_empty();
         let events = Events::take(&mut ebpf, Names::new(kernel.drop_reasons, &config.btf), logs)?;
         let capture = Self {
-            has_drop_reasons,
+            features,
             filter: FilterMaps::take(&mut ebpf)?,
             probes: Probes::take(&mut ebpf)?,
             identity: kernel.identity,
             tc: None,
             cgroup: None,
+            cgroup_blind_spots: (Vec::new(), Instant::now()),
+            xdp: Vec::new(),
             hooks: Vec::new(),
             ebpf,
         };
@@ -150,11 +174,15 @@ impl Capture {
             true => Err(anyhow!("--disable-hook turns it off")),
             false => Ok(()),
         };
-        let reasons = if self.has_drop_reasons { "with" } else { "without" };
-        let drops = wanted(Hook::Drop)
+        let can_read = self.features.can_be_read;
+        let reading = |hook| {
+            ensure!(can_read, LOCKED_DOWN);
+            wanted(hook)
+        };
+        let drops = reading(Hook::Drop)
             .and_then(|()| self.attach_tracepoint("viptrace_drop", "kfree_skb"))
-            .map(|name| format!("{name}, {reasons} reasons"));
-        let retransmits = wanted(Hook::Retransmit)
+            .map(|name| format!("{name}, {}", self.features.reasons));
+        let retransmits = reading(Hook::Retransmit)
             .and_then(|()| self.attach_tracepoint("viptrace_retx", "tcp_retransmit_skb"));
         if let Err(error) = self.attach_tracepoint("viptrace_xdp_err", "xdp_exception") {
             tracing::info!("XDP programs' failures are not counted: {error:#}");
@@ -166,10 +194,11 @@ impl Capture {
             tc.summary()
         });
         let cgroup =
-            wanted(Hook::Cgroup).and_then(|()| self.attach_cgroup(config.cgroup.as_deref()));
-        if drops.is_ok() && !self.has_drop_reasons {
-            observations.push(Observation::Blind("why the kernel drops a packet, since it gives no reasons: a cause goes by the dropping function, and may be vaguer".into()));
-        }
+            reading(Hook::Cgroup).and_then(|()| self.attach_cgroup(config.cgroup.as_ref()));
+        let of_drops = drops.iter().flat_map(|_| self.features.limits_of_drops());
+        let of_cgroups = cgroup.iter().flat_map(|_| self.features.limit_of_cgroups());
+        observations.extend(of_drops.chain(of_cgroups).map(Observation::Blind));
+        observations.extend(self.cgroup_blind_spots());
         self.hooks = vec![(Hook::Cgroup, cgroup), (Hook::Tc, tc)];
         self.hooks.extend((!config.xdp.is_empty()).then(|| (Hook::Xdp, Ok(config.xdp.join(", ")))));
         self.hooks.extend([(Hook::Drop, drops), (Hook::Retransmit, retransmits)]);
@@ -189,10 +218,20 @@ impl Capture {
         Ok(observations)
     }
 
-    fn attach_cgroup(&mut self, top: Option<&Path>) -> Result<String> {
-        let top = top.context("cgroup v2 is not mounted; mount it, or pass --cgroup")?;
-        self.cgroup = Some(CgroupHooks::attach(&mut self.ebpf, top)?);
-        Ok(format!("connect, sendmsg and sock_ops on {}", top.display()))
+    fn attach_cgroup(&mut self, watched: Option<&Watched>) -> Result<String> {
+        let watched = watched.context("cgroup v2 is not mounted; mount it, or pass --cgroup")?;
+        Ok(self.cgroup.insert(CgroupHooks::attach(&mut self.ebpf, watched)?).summary.clone())
+    }
+
+    /// Gives the cgroup hooks' blind spots, if they have changed or it is time to repeat them.
+    fn cgroup_blind_spots(&mut self) -> Vec<Observation> {
+        let current = self.cgroup.as_ref().map(CgroupHooks::blind_spots).unwrap_or_default();
+        let (said, when) = &self.cgroup_blind_spots;
+        if current == *said && when.elapsed() < REPEAT_BLIND_SPOTS {
+            return Vec::new();
+        }
+        self.cgroup_blind_spots = (current.clone(), Instant::now());
+        current.into_iter().map(Observation::Blind).collect()
     }
 
     fn attach_tracepoint(&mut self, name: &str, tracepoint: &str) -> Result<String> {
@@ -207,7 +246,8 @@ impl Capture {
         if program.fd().is_err() {
             program.load()?;
         }
-        program.attach(interface, XdpMode::default())?;
+        let target = Target::Interface(IfIndex(nix::net::if_::if_nametoindex(interface)?));
+        self.xdp.push(bpf::link(program.fd()?.as_fd(), target, AttachType::BPF_XDP)?);
         Ok(())
     }
 
@@ -216,16 +256,13 @@ impl Capture {
         self.tc.as_mut().map(|tc| tc.follow(&mut self.ebpf, host, false)).unwrap_or_default()
     }
 
-    /// Follows cgroups, and keeps the tc hooks first.
+    /// Keeps the tc hooks first, and says what the cgroup hooks do not see.
     pub fn upkeep(&mut self, host: &Host) -> Vec<Observation> {
-        if let Some(cgroup) = &mut self.cgroup {
-            cgroup.follow_children(&mut self.ebpf);
-        }
+        let mut observations = self.cgroup_blind_spots();
         if self.tc.as_ref().is_some_and(TcHooks::is_due) {
-            self.follow_links(host)
-        } else {
-            Vec::new()
+            observations.extend(self.follow_links(host));
         }
+        observations
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::kernel::{DropReasons, Kernel};
+use super::kernel::{DropReasons, Kernel, Reasons, UNSPECIFIED};
 
 const RECHECK_MODULES: Duration = Duration::from_secs(2);
 /// The size of the longest function. An address further on belongs to code that was loaded since.
@@ -50,8 +50,17 @@ impl Symbols {
     }
 }
 
+/// Whether `/proc/kallsyms` gives this process the functions' addresses, and not zeros.
+pub fn kernel_shows_addresses() -> bool {
+    let lines =
+        File::open("/proc/kallsyms").into_iter().flat_map(|file| BufReader::new(file).lines());
+    let function = lines.map_while(Result::ok).find(|line| line.contains(" T "));
+    function.is_some_and(|line| !line.trim_start_matches('0').starts_with(' '))
+}
+
 pub struct Names {
     reasons: DropReasons,
+    pub coverage: Reasons,
     symbols: LazyCell<Symbols, Box<dyn FnOnce() -> Symbols>>,
     btf: PathBuf,
     modules: BTreeSet<String>,
@@ -70,6 +79,7 @@ impl Names {
         // Reading them takes long enough to delay the start, or the loop at its first drop.
         let reading = thread::spawn(Symbols::read);
         Self {
+            coverage: Reasons::of(&reasons),
             reasons,
             symbols: LazyCell::new(Box::new(|| reading.join().unwrap_or_default())),
             btf: btf.into(),
@@ -99,13 +109,23 @@ impl Names {
         }
     }
 
-    fn has_reasons(&self) -> bool {
-        !self.reasons.is_empty()
+    /// None if this kernel has no reason for such a drop. A kernel with only a few says
+    /// [`UNSPECIFIED`] of drops that a newer one explains, so there it counts as none.
+    pub fn reason(&self, value: u32) -> Option<String> {
+        let name = self.reasons.get(&value).cloned().unwrap_or_else(|| format!("reason {value}"));
+        match self.coverage {
+            Reasons::None => None,
+            Reasons::Few => Some(name).filter(|name| name != UNSPECIFIED),
+            Reasons::Most => Some(name),
+        }
     }
 
-    pub fn reason(&self, value: u32) -> Option<String> {
-        self.has_reasons()
-            .then(|| self.reasons.get(&value).cloned().unwrap_or_else(|| format!("reason {value}")))
+    /// Names the functions of a drop's stack, without those that lead to our own program.
+    pub fn stack(&self, addresses: &[u64]) -> Vec<String> {
+        const TRACING: [&str; 5] =
+            ["bpf_prog_", "bpf_trace_run", "__bpf_trace_", "__traceiter_", "bpf_get_stack"];
+        let functions = addresses.iter().filter_map(|address| self.function(*address));
+        functions.filter(|name| !TRACING.iter().any(|prefix| name.starts_with(prefix))).collect()
     }
 
     /// `address` is where a call returns to, which may be just past its function's end.
@@ -116,5 +136,23 @@ impl Names {
             starts[starts.partition_point(|(at, _)| whole(*at) < address).checked_sub(1)?];
         let name = names[name as usize..].lines().next();
         name.filter(|_| address - whole(start) < LONGEST_FUNCTION).map(Into::into)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reason_zero(reasons: &[&str]) -> Option<String> {
+        let reasons = (0..).zip(reasons.iter().map(|name| name.to_string())).collect();
+        Names::new(reasons, Path::new("")).reason(0)
+    }
+
+    #[test]
+    fn a_kernel_with_only_the_first_reasons_gives_none_for_its_other_drops() {
+        assert_eq!(reason_zero(&[]), None);
+        assert_eq!(reason_zero(&[UNSPECIFIED, "NO_SOCKET", "NETFILTER_DROP"]), None);
+        assert_eq!(reason_zero(&["NO_SOCKET", UNSPECIFIED]).as_deref(), Some("NO_SOCKET"));
+        assert_eq!(reason_zero(&[UNSPECIFIED, "TC_INGRESS"]).as_deref(), Some(UNSPECIFIED));
     }
 }

@@ -210,7 +210,10 @@ impl NodeOptions {
             capture: capture::Config {
                 btf: self.btf,
                 object: self.object,
-                cgroup: self.cgroup.or_else(cgroups::find_root),
+                cgroup: (self.cgroup.map(|path| capture::Watched { path, is_named: true }))
+                    .or_else(|| {
+                        Some(capture::Watched { path: cgroups::find_root()?, is_named: false })
+                    }),
                 xdp: itertools::Itertools::unique(self.xdp.into_iter()).collect(),
                 tc_mode: self.tc_mode,
                 disabled: self.disable_hook,

@@ -6,8 +6,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
-use procfs::process::Process;
+use procfs::process::{Process, StatFlags};
 
 /// A container's own cgroup is mounted like the root, but only the root lacks this file.
 pub fn is_root(cgroup: &Path) -> bool {
@@ -34,6 +35,33 @@ pub fn check(cgroup: &Path) -> Result<()> {
         cgroup.display()
     );
     Ok(())
+}
+
+/// The cgroups that are above `cgroup` and are mounted here, nearest first, after `cgroup` itself.
+pub fn lineage(cgroup: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let is_cgroup =
+        |path: &&Path| statfs(*path).is_ok_and(|it| it.filesystem_type() == CGROUP2_SUPER_MAGIC);
+    Ok(cgroup.canonicalize()?.ancestors().take_while(is_cgroup).map(Into::into).collect())
+}
+
+/// The names of the other processes that are in `cgroup` itself. Kernel threads are left out.
+pub fn residents(cgroup: &Path) -> Vec<String> {
+    let pids = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+    let pids = pids.lines().flat_map(str::parse::<i32>);
+    let others = pids.filter(|pid| *pid as u32 != std::process::id());
+    let stats = others.flat_map(|pid| Process::new(pid)?.stat());
+    let of_users = stats.filter(|stat| stat.flags & StatFlags::PF_KTHREAD.bits() == 0);
+    of_users.map(|stat| stat.comm).unique().collect()
+}
+
+/// Whether cgroup v1's `net_prio` or `net_cls` controller has cgroups besides its root.
+pub fn has_v1_network_cgroups() -> bool {
+    let is_used = |controller: &procfs::CGroupController| {
+        matches!(controller.name.as_str(), "net_prio" | "net_cls")
+            && controller.hierarchy != 0
+            && controller.num_cgroups > 1
+    };
+    procfs::cgroups().is_ok_and(|controllers| controllers.0.iter().any(is_used))
 }
 
 /// Moves this process under `top` unless it is there, so that the cgroup's programs, a socket load

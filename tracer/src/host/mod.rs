@@ -1,6 +1,7 @@
 //! Reads the node's state over netlink and from its files. It changes nothing.
 
 mod answers;
+pub mod bpf;
 pub mod cgroups;
 pub mod cni;
 pub mod conntrack;

@@ -1,15 +1,15 @@
 //! The other BPF programs at a hook.
 
-use std::{fs::File, io, os::fd::AsRawFd, path::Path};
+use std::{fs::File, os::fd::AsFd, path::Path};
 
 use anyhow::{Context, Result};
 use aya::programs::{ProgramInfo, SchedClassifier, loaded_programs};
-use aya_obj::generated::{bpf_attach_type as Attach, bpf_attr, bpf_cmd};
 use itertools::Itertools;
-use nix::{libc, net::if_::if_indextoname};
+use nix::net::if_::if_indextoname;
 use tracer_core::model::{net::IfIndex, query::ProgramHook};
 
 use super::{
+    bpf::{self, AttachType as Attach, Target},
     links,
     traffic_control::{self, Side},
 };
@@ -17,7 +17,6 @@ use super::{
 /// The start of the name of each of viptrace's programs.
 pub const OURS: &str = "viptrace_";
 const MOST_CGROUPS: usize = 4096;
-const BPF_F_QUERY_EFFECTIVE: u32 = 1;
 
 pub fn at(hook: ProgramHook, cgroup: Option<&Path>) -> Result<Vec<String>> {
     let on_cgroups = |types: &[Attach]| on_cgroups(cgroup.context("there is no cgroup v2")?, types);
@@ -41,7 +40,8 @@ fn name(program: &ProgramInfo) -> String {
     }
 }
 
-fn by_id(ids: &[u32]) -> Vec<String> {
+/// The names of the programs that have these ids.
+pub fn by_id(ids: &[u32]) -> Vec<String> {
     let programs = loaded_programs().take_while(|_| !ids.is_empty()).flatten();
     programs.filter(|program| ids.contains(&program.id())).map(|program| name(&program)).collect()
 }
@@ -67,7 +67,7 @@ fn on_cgroups(top: &Path, types: &[Attach]) -> Result<Vec<String>> {
     let mut ids = Vec::new();
     for cgroup in folders.take(MOST_CGROUPS).filter_map(|entry| File::open(entry.path()).ok()) {
         for attach in types {
-            ids.extend(query(cgroup.as_raw_fd() as u32, *attach, BPF_F_QUERY_EFFECTIVE)?);
+            ids.extend(bpf::effective(cgroup.as_fd(), *attach)?);
         }
     }
     Ok(by_id(&ids.into_iter().unique().collect_vec()))
@@ -77,30 +77,5 @@ fn on_cgroups(top: &Path, types: &[Attach]) -> Result<Vec<String>> {
 pub fn first_on_tcx(link: IfIndex, side: Side) -> Option<u32> {
     let attach =
         if side == Side::Ingress { Attach::BPF_TCX_INGRESS } else { Attach::BPF_TCX_EGRESS };
-    query(link.0, attach, 0).ok()?.first().copied()
-}
-
-/// `target` is a cgroup's descriptor or an interface's index. aya offers neither.
-fn query(target: u32, attach: Attach, flags: u32) -> io::Result<Vec<u32>> {
-    let mut ids = vec![0_u32; 256];
-    // SAFETY: all zeros is a valid `bpf_attr`, and `query` is the member that this command reads.
-    // The kernel writes at most `prog_cnt` ids.
-    let count = unsafe {
-        let mut attr: bpf_attr = std::mem::zeroed();
-        attr.query.__bindgen_anon_1.target_fd = target;
-        attr.query.attach_type = attach as u32;
-        attr.query.query_flags = flags;
-        attr.query.prog_ids = ids.as_mut_ptr() as u64;
-        attr.query.__bindgen_anon_2.prog_cnt = ids.len() as u32;
-        let command = bpf_cmd::BPF_PROG_QUERY as libc::c_int;
-        nix::errno::Errno::result(libc::syscall(
-            libc::SYS_bpf,
-            command,
-            &raw mut attr,
-            size_of::<bpf_attr>(),
-        ))?;
-        attr.query.__bindgen_anon_2.prog_cnt
-    };
-    ids.truncate(count as usize);
-    Ok(ids)
+    bpf::attached(Target::Interface(link), attach).ok()?.ids.first().copied()
 }

@@ -1,6 +1,9 @@
 //! Opens the sources of a live run: the kernel's hooks, the node's state and the cluster's.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
@@ -30,6 +33,13 @@ pub struct NodeConfig {
     pub host_root: PathBuf,
     pub cni_folders: Vec<PathBuf>,
     pub capture: capture::Config,
+}
+
+impl NodeConfig {
+    /// The cgroup whose subtree is watched.
+    pub fn cgroup(&self) -> Option<&Path> {
+        self.capture.cgroup.as_ref().map(|watched| watched.path.as_path())
+    }
 }
 
 pub struct Node {
@@ -67,12 +77,13 @@ impl Node {
         let mut watcher = Watcher::new(namespaces.clone())?;
         let host = watcher.refresh(&cluster, &run.node).context(NO_DUMP)?;
         let firewalls = Firewalls::new(namespaces.clone(), &config.host_root);
+        let cgroup = config.cgroup().map(Into::into);
         Ok(Self {
             first_cluster: cluster,
             follower: Follower::new(run, source, watcher, capture, config.cni_folders.clone()),
             events,
             changes,
-            answerer: Answerer { namespaces, firewalls, cgroup: config.capture.cgroup.clone() },
+            answerer: Answerer { namespaces, firewalls, cgroup },
             config,
             first_reading: host.map(Observation::Host),
         })
@@ -130,10 +141,10 @@ impl Node {
     fn blind_spots(&self) -> Vec<String> {
         let host = self.host();
         let unfound = host.pod_links().filter(|link| !host.pods.contains_key(&link.index)).count();
-        let narrow =
-            self.config.capture.cgroup.as_deref().filter(|top| {
-                !cgroups::is_root(top) && cgroups::find_root().as_deref() == Some(*top)
-            });
+        let narrow = self
+            .config
+            .cgroup()
+            .filter(|top| !cgroups::is_root(top) && cgroups::find_root().as_deref() == Some(*top));
         let sentences = [
             (unfound > 0).then(|| format!("the inside of {unfound} pods, whose namespaces were not found: use hostPID, or mount the node's /run/netns")),
             narrow.map(|top| format!("processes outside this container, since {} is its own cgroup: mount the node's cgroup v2", top.display())),

@@ -75,7 +75,7 @@ impl Probing {
         node: &Node,
         post: UnboundedSender<Observation>,
     ) -> Result<()> {
-        if let Some(Err(error)) = node.config.capture.cgroup.as_deref().map(cgroups::join) {
+        if let Some(Err(error)) = node.config.cgroup().map(cgroups::join) {
             self.notes.push(error.to_string());
         }
         self.note_pods(node.host());

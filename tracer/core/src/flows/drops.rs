@@ -9,7 +9,7 @@ use crate::{
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DropKind {
-    /// A copy, a duplicate, or a queue purged at close.
+    /// A copy, a duplicate, a queue purged at close, or a packet that was freed once it was sent.
     Harmless,
     /// The packet reached its destination, and no socket was listening.
     NoSocket,
@@ -41,6 +41,46 @@ pub fn is_always_harmless(reason: &str) -> bool {
         Some(rest) => !HARMFUL_IN_TCP.iter().any(|harmful| rest.starts_with(harmful)),
         None => matches!(reason, "SOCKET_CLOSE" | "QUEUE_PURGE" | "PACKET_SOCK_ERROR" | "DUP_FRAG"),
     }
+}
+
+/// Whether a packet that was freed without a reason had been sent, going by where that happened.
+///
+/// A driver frees a sent packet when its NIC says so, which is in a poll or an interrupt of its own.
+/// A packet that is dropped is still in the hands of the kernel's transmit or receive path.
+pub fn is_completed_transmission(function: &str, stack: &[String]) -> bool {
+    /// Parts of the names of the functions that carry a packet.
+    const PACKET_PATH: [&str; 9] = [
+        "xmit",
+        "qdisc",
+        "netif_receive_skb",
+        "netif_rx",
+        "process_backlog",
+        "gro_",
+        "xdp",
+        "veth_poll",
+        "nf_hook",
+    ];
+    /// The functions that call a driver when its NIC has news.
+    const DRIVER_CALLERS: [&str; 6] = [
+        "__napi_poll",
+        "napi_poll",
+        "net_rx_action",
+        "napi_busy_loop",
+        "__handle_irq_event_percpu",
+        "netpoll_poll_dev",
+    ];
+    // What a driver frees with interrupts off is queued, and really freed here.
+    if function == "net_tx_action" {
+        return true;
+    }
+    let frames = std::iter::once(function).chain(stack.iter().map(String::as_str));
+    let mut inner = frames.take_while(|name| !PACKET_PATH.iter().any(|part| name.contains(part)));
+    inner.any(|name| DRIVER_CALLERS.contains(&name))
+}
+
+/// Whether a queueing discipline gives this reason.
+fn is_of_queue(reason: &str) -> bool {
+    ["QDISC_", "FQ_", "CAKE_", "DUALPI2_"].iter().any(|prefix| reason.starts_with(prefix))
 }
 
 impl DropKind {
@@ -80,7 +120,8 @@ impl DropKind {
             "IP_OUTNOROUTES" => Self::NoOutputRoute,
             "TCP_LISTEN_OVERFLOW" => Self::ListenOverflow,
             _ if reason.starts_with("NEIGH_") => Self::Neighbor,
-            _ if reason.starts_with("QDISC_") => Self::Queue,
+            _ if is_of_queue(reason) => Self::Queue,
+            "NOT_SPECIFIED" if is_completed_transmission(function, &drop.stack) => Self::Harmless,
             "NOT_SPECIFIED" if drop.reason.is_none() => Self::on_old_kernel(function, &drop.stack),
             "NOT_SPECIFIED" => Self::without_reason(function, &drop.stack),
             _ => Self::Other,
@@ -109,6 +150,11 @@ impl DropKind {
             "arp_error_report" | "ndisc_error_report" => Self::Neighbor,
             "__udp4_lib_rcv" | "__udp6_lib_rcv" => Self::NoSocket,
             "veth_poll" => Self::Xdp,
+            // CoDel drops a packet as it takes it from the queue.
+            "drop_func" => Self::Queue,
+            _ if function.ends_with("_dequeue") && stack.iter().any(|f| f == "__qdisc_run") => {
+                Self::Queue
+            }
             _ if function.contains("xdp") => Self::Xdp,
             _ if function.contains("neigh_") && !function.starts_with("bpf_") => Self::Neighbor,
             _ if function.starts_with("tcp_") || function.starts_with("inet_frag") => {
@@ -156,4 +202,53 @@ fn netfilter_hook(stack: &[String]) -> Option<NetfilterHook> {
         _ if caller.starts_with("__netif_receive_skb") => NetfilterHook::Ingress,
         _ => return None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::net::NetnsId;
+
+    fn kind(reason: Option<&str>, stack: &str) -> DropKind {
+        let stack: Vec<String> = stack.split(' ').map(Into::into).collect();
+        let (reason, function) = (reason.map(Into::into), stack.first().cloned());
+        DropKind::of(&Drop { netns: NetnsId(1), reason, function, stack, segment_size: None })
+    }
+
+    #[test]
+    fn a_packet_that_any_driver_frees_in_its_poll_was_sent() {
+        for reason in [None, Some("NOT_SPECIFIED")] {
+            for stack in [
+                "made_up_reap made_up_poll __napi_poll net_rx_action do_softirq __dev_queue_xmit",
+                "__dev_kfree_skb_any made_up_poll net_rx_action",
+                "net_tx_action handle_softirqs",
+            ] {
+                assert_eq!(kind(reason, stack), DropKind::Harmless, "{stack}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_packet_that_is_freed_on_its_way_was_dropped() {
+        for stack in [
+            "made_up_send dev_hard_start_xmit sch_direct_xmit __qdisc_run net_tx_action",
+            "made_up_send dev_hard_start_xmit ip_forward __napi_poll net_rx_action",
+            "ip_forward __netif_receive_skb_list_core made_up_poll __napi_poll",
+            "ip_error process_backlog __napi_poll",
+            "ip_expire call_timer_fn",
+        ] {
+            assert!(kind(Some("NOT_SPECIFIED"), stack).is_fatal(), "{stack}");
+        }
+    }
+
+    #[test]
+    fn every_qdiscs_drop_is_a_queues() {
+        for reason in
+            ["QDISC_DROP", "QDISC_CONGESTED", "FQ_BAND_LIMIT", "FQ_FLOW_LIMIT", "CAKE_FLOOD"]
+        {
+            assert_eq!(kind(Some(reason), "__dev_queue_xmit"), DropKind::Queue, "{reason}");
+        }
+        let codel = "fq_codel_dequeue __qdisc_run net_tx_action";
+        assert_eq!(kind(Some("NOT_SPECIFIED"), codel), DropKind::Queue);
+    }
 }

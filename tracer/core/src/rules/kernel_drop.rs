@@ -192,5 +192,9 @@ pub fn kernel_drop(case: &Case<'_>) -> RuleResult {
     };
     let (subject, drop, meaning) =
         (case.subject(), case.drop_site(loss), known.map(|k| &k.meaning));
-    Ok(Diagnosis::of(KernelDrop { subject, drop, meaning, settings }).scope(scope))
+    // With neither a reason nor a function, it may be anything, even a copy that was freed.
+    let is_known = loss.drop.function.is_some()
+        || loss.drop.reason.as_deref().is_some_and(|reason| reason != "NOT_SPECIFIED");
+    let facts = KernelDrop { subject, drop, meaning, settings };
+    Ok(Diagnosis::of(facts).scope(scope).certain(is_known))
 }
