@@ -2,9 +2,9 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo xtask dist
+RUN cargo xtask dist --native
 
 FROM scratch
-COPY --from=build /src/target/dist/staging/image/ /
+COPY --from=build /src/target/dist/staging/*/image/ /
 ENV PATH=/usr/bin
 ENTRYPOINT ["viptrace"]

@@ -3,13 +3,13 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{dist, setup, target_dir};
+use crate::{architecture::Architecture, dist::programs::Builder, setup, target_dir};
 
 const PACKAGES: &[&str] = &["tcpdump", "bpftrace", "time"];
 
 pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
     setup::packages(sh, &[setup::LAB, PACKAGES].concat())?;
-    let viptrace = dist::build(sh)?.join("viptrace");
+    let viptrace = Builder::new(sh, Architecture::native()?)?.build(sh)?.join("viptrace");
     cmd!(sh, "cargo build --locked --package lab").run()?;
     let lab = ["lab-bench", "lab-client"].map(|name| target_dir(sh).join("debug").join(name));
     // The lab looks for its programs beside itself.

@@ -1,6 +1,10 @@
 //! `cargo xtask`: the commands that a contributor runs.
 
+mod apt;
+mod architecture;
+mod arm64;
 mod bench;
+mod boots;
 mod dist;
 mod ebpf;
 mod guest;
@@ -15,6 +19,8 @@ use anyhow::Result;
 use clap::Parser;
 use xshell::{Shell, cmd};
 
+use crate::guest::{Kernel, Machine, Nic};
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -26,9 +32,9 @@ enum Task {
     Manifests,
     /// Show a healthy node, break it, and show the verdict
     Demo,
-    /// Build the static programs, the tarball, the .deb and the image archive
+    /// Build the static programs, the tarballs, the .debs and the image archives
     Dist(dist::Dist),
-    /// Run `dist`, and try its packages on the machine and in a guest with a kubelet and systemd
+    /// Run `dist`, and try its packages on the machine, on arm64, and in a guest with a kubelet and systemd
     TestDist {
         #[command(flatten)]
         dist: dist::Dist,
@@ -36,7 +42,7 @@ enum Task {
     },
     /// Run the linters and every test; with a filter, only the tests that match
     Test {
-        /// Run every scenario in both guests, and `test-dist`, too. That takes an hour or more without KVM
+        /// Run every scenario in each guest, `boots` and `test-dist` too. That takes hours without KVM
         #[arg(long, conflicts_with = "filter")]
         all: bool,
         filter: Option<String>,
@@ -49,10 +55,18 @@ enum Task {
     },
     /// Run the scenarios in a QEMU guest; with filters, only those that match one
     Vm {
-        /// Repeat it to run both at once
+        /// Repeat it to run several at once
         #[arg(long, required = true)]
-        kernel: Vec<guest::Kernel>,
+        kernel: Vec<Kernel>,
+        /// Give the traced node an emulated NIC of this model as its uplink
+        #[arg(long)]
+        nic: Option<Nic>,
         filter: Vec<String>,
+    },
+    /// Run the tests that need a guest booted in a way of their own; with a filter, only those modules
+    Boots {
+        #[arg(default_value = "", hide_default_value = true)]
+        filter: String,
     },
 }
 
@@ -93,13 +107,19 @@ fn run() -> Result<()> {
             Ok(setup::as_root(&sh, target_dir(&sh).join("debug/lab-demo")).run()?)
         }
         Task::Dist(dist) => dist.run(&sh).map(drop),
-        Task::TestDist { dist, filter } => test::packages(&sh, dist, filter.as_deref()),
+        Task::TestDist { dist, filter } => test::packages(&sh, &dist, filter.as_deref()),
         Task::Test { all, filter } => test::run(&sh, filter.as_deref(), all),
         Task::Bench { arguments } => bench::run(&sh, &arguments),
-        Task::Vm { kernel, filter } => {
+        Task::Boots { filter } => setup::lab(&sh).and_then(|()| boots::run(&sh, &filter)),
+        Task::Vm { kernel, nic, filter } => {
             setup::lab(&sh)?;
             let filters: Vec<&str> = filter.iter().map(String::as_str).collect();
-            vm::run(&sh, &kernel, vm::SCENARIOS, &filters)
+            let plan = |kernel| vm::Plan {
+                machine: Machine { nic, ..Machine::of(kernel) },
+                suites: vm::SCENARIOS,
+                filters: &filters,
+            };
+            vm::run(&sh, &kernel.into_iter().map(plan).collect::<Vec<_>>())
         }
     }
 }

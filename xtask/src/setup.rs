@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::target_dir;
+use crate::{apt::Apt, architecture::Architecture, target_dir};
 
 /// Packages that the lab builds its nodes with.
 pub const LAB: &[&str] = &["iproute2", "nftables", "iptables", "util-linux", "procps"];
@@ -99,7 +99,7 @@ fn kubernetes(sh: &Shell) -> Result<()> {
         .run()
         .context("Kubernetes comes from conda-forge: put micromamba on the PATH")?;
     let debian = prefix.join("debian");
-    unpack(sh, &["prometheus"], &debian)?;
+    Apt::of_machine(sh)?.unpack(sh, &["prometheus"], &debian)?;
     for program in ["prometheus", "promtool"] {
         sh.hard_link(debian.join("usr/bin").join(program), prefix.join("bin").join(program))?;
     }
@@ -112,7 +112,7 @@ pub fn node(sh: &Shell) -> Result<()> {
     let (bin, debian) = (kubernetes_bin(sh), target_dir(sh).join("kubernetes/debian"));
     if !bin.join("runc").exists() {
         eprintln!("Unpacking containerd and runc in {}", debian.display());
-        unpack(sh, &["containerd", "runc"], &debian)?;
+        Apt::of_machine(sh)?.unpack(sh, &["containerd", "runc"], &debian)?;
         let programs = ["bin/containerd", "bin/containerd-shim-runc-v2", "bin/ctr", "sbin/runc"];
         let _in_usr = sh.push_dir(debian.join("usr"));
         cmd!(sh, "ln -f {programs...} {bin}").quiet().run()?;
@@ -120,24 +120,15 @@ pub fn node(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// Puts packages' files under `root`. Installing them would start their services.
-pub fn unpack(sh: &Shell, packages: &[&str], root: &Path) -> Result<()> {
-    update_package_lists(sh)?;
-    let debs = sh.create_dir(root.join("debs"))?;
-    let _in_debs = sh.push_dir(&debs);
-    cmd!(sh, "apt-get download -qq {packages...}").quiet().ignore_stderr().run()?;
-    for deb in sh.read_dir(&debs)? {
-        let script = "dpkg --fsys-tarfile \"$0\" | tar -xC \"$1\" --keep-directory-symlink \
-    --exclude=./etc --exclude=./var --exclude='*/drivers/gpu' --exclude='*/sound'";
-        cmd!(sh, "sh -ec {script} {deb} {root}").quiet().run()?;
-    }
-    Ok(sh.remove_path(debs)?)
+/// What builds for another architecture than the machine's.
+pub fn cross_toolchain(sh: &Shell, architecture: Architecture) -> Result<()> {
+    let compiler = format!("gcc-{}-linux-gnu", architecture.gnu_name().replace('_', "-"));
+    packages(sh, &[&compiler, &format!("libc6-dev-{}-cross", architecture.name())])?;
+    install_rust_sources(sh)
 }
 
 pub fn ebpf_toolchain(sh: &Shell) -> Result<()> {
-    if !rust_sources(sh)?.join("rust/library").exists() {
-        install_rust_sources(sh)?;
-    }
+    install_rust_sources(sh)?;
     let hint = format!("if your release has no LLVM {LLVM}, add LLVM's own apt repository");
     packages(sh, &[&format!("llvm-{LLVM}")]).context(hint)?;
     if !succeeds(cmd!(sh, "bpf-linker --version")) {
@@ -155,7 +146,10 @@ pub fn ebpf_toolchain(sh: &Shell) -> Result<()> {
 }
 
 fn install_rust_sources(sh: &Shell) -> Result<()> {
-    eprintln!("Installing rust-src, to compile `core` for BPF");
+    if rust_sources(sh)?.join("rust/library").exists() {
+        return Ok(());
+    }
+    eprintln!("Installing rust-src, to compile the standard library for other targets");
     if succeeds(cmd!(sh, "rustup component add rust-src")) {
         return Ok(());
     }

@@ -3,16 +3,32 @@
 use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{dist::Dist, ebpf::OBJECTS, guest::Kernel, setup, vm};
+use crate::{
+    arm64, boots,
+    dist::Dist,
+    ebpf::OBJECTS,
+    guest::{Kernel, Machine, Nic},
+    setup,
+    vm::{self, Plan},
+};
 
 /// Scenarios mostly wait for timeouts, so many more of them fit than there are cores.
 const THREADS: &str = "--test-threads=8";
 
 const FAILED: &str = "some tests failed; their names and output are above";
 
-/// What each guest runs unless it is to run everything.
-const IN_GUESTS: [&str; 3] =
-    ["ovn::the_incident", "a_forward_policy_of_drop", "trace_and_monitor_share_clsact"];
+/// Each guest, and what it runs unless it is to run everything.
+const GUESTS: [(Machine, &[&str]); 3] = [
+    (Machine::of(Kernel::Linux5_10), &["a_forward_policy_of_drop", "missing_api_rule"]),
+    (
+        Machine::with_nic(Kernel::Linux6_1, Nic::Vmxnet3),
+        &["ovn::the_incident", "missing_api_rule", "trace_and_monitor_share_clsact"],
+    ),
+    (
+        Machine::with_nic(Kernel::Linux6_12, Nic::VirtioNet),
+        &["ovn::the_incident", "a_forward_policy_of_drop"],
+    ),
+];
 
 pub fn run(sh: &Shell, filter: Option<&str>, all: bool) -> Result<()> {
     // Installing leaves a core idle, and so do scenarios, which mostly wait.
@@ -25,21 +41,33 @@ pub fn run(sh: &Shell, filter: Option<&str>, all: bool) -> Result<()> {
     let [tracer, _] = &OBJECTS;
     let fresh = tracer.build(sh)?;
     tests(sh, Some("missing_api_rule")).env("VIPTRACE_OBJECT", fresh).run()?;
-    let in_guests =
-        |sh: &Shell| vm::run(sh, &Kernel::ALL, vm::SCENARIOS, if all { &[] } else { &IN_GUESTS });
-    side_by_side(|| tests(sh, None).run().context(FAILED), in_guests)?;
-    if all { packages(sh, Dist::default(), None) } else { Ok(()) }
+    let plans = GUESTS.map(|(machine, some)| Plan {
+        machine,
+        suites: vm::SCENARIOS,
+        filters: if all { &[] } else { some },
+    });
+    side_by_side(|| tests(sh, None).run().context(FAILED), |sh| vm::run(sh, &plans))?;
+    if all {
+        boots::run(sh, "")?;
+        packages(sh, &Dist::default(), None)?;
+    }
+    Ok(())
 }
 
 /// Tries the released packages. Every other run packs the debug build.
-pub fn packages(sh: &Shell, dist: Dist, filter: Option<&str>) -> Result<()> {
+pub fn packages(sh: &Shell, dist: &Dist, filter: Option<&str>) -> Result<()> {
     setup::lab(sh)?;
     setup::node(sh)?;
-    let _dist = sh.push_env("LAB_DIST", dist.run(sh)?);
+    let packages = dist.run(sh)?;
+    let _dist = sh.push_env("LAB_DIST", &packages);
     // `version` has Cargo build viptrace itself, which the lab looks for.
     let suites = "--test packages --test released --test version";
     cargo_test(sh).args(suites.split(' ')).arg("--").args(filter).run()?;
-    vm::run(sh, &[Kernel::Linux6_12], &["node"], filter.as_slice())
+    if dist.is_for_both() && "arm64".contains(filter.unwrap_or_default()) {
+        arm64::run(sh, &packages)?;
+    }
+    let machine = Machine::of(Kernel::Linux6_12);
+    vm::run(sh, &[Plan { machine, suites: &["node"], filters: filter.as_slice() }])
 }
 
 fn side_by_side(
@@ -55,7 +83,8 @@ fn side_by_side(
 
 fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
-    let targets = ["--all-targets", "--test=guest", "--test=node", "--test=released"];
+    let targets =
+        ["--all-targets", "--test=boots", "--test=guest", "--test=node", "--test=released"];
     cmd!(sh, "cargo clippy --locked --workspace {targets...} -- -D warnings").run()?;
     for object in &OBJECTS {
         object.cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;

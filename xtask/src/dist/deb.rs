@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use super::{VERSION, architecture, make_readable};
+use super::{VERSION, make_readable};
+use crate::architecture::Architecture;
 
 /// Each file of `deploy/debian`, and its place.
 const FILES: [(&str, &str); 5] = [
@@ -16,7 +17,13 @@ const FILES: [(&str, &str); 5] = [
     ("postrm", "DEBIAN/postrm"),
 ];
 
-pub fn build(sh: &Shell, prefix: &Path, root: &Path, deb: &Path) -> Result<()> {
+pub fn build(
+    sh: &Shell,
+    architecture: Architecture,
+    prefix: &Path,
+    root: &Path,
+    deb: &Path,
+) -> Result<()> {
     sh.create_dir(root)?;
     cmd!(sh, "cp -al {prefix} {root}/usr").quiet().run()?;
     // Debian's zsh looks there.
@@ -30,7 +37,7 @@ pub fn build(sh: &Shell, prefix: &Path, root: &Path, deb: &Path) -> Result<()> {
     let control = format!(
         "{}Version: {VERSION}\nArchitecture: {}\nInstalled-Size: {kibibytes}\n",
         sh.read_file("deploy/debian/control")?,
-        architecture()?
+        architecture.name()
     );
     let _in_control = sh.push_dir(root.join("DEBIAN"));
     sh.write_file("control", control)?;

@@ -1,27 +1,22 @@
-//! `cargo xtask dist`: the tarball, the .deb and the image archive, with their checksums.
+//! `cargo xtask dist`: the tarballs, the .debs and the image archives, with their checksums.
 
 mod deb;
 mod image;
 mod notices;
+pub mod programs;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::target_dir;
+use self::{
+    image::Image,
+    programs::{Builder, PROGRAMS},
+};
+use crate::{architecture::Architecture, target_dir};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// Each package, and its program.
-const PROGRAMS: [(&str, &str); 2] =
-    [("tracer", "viptrace"), ("kubectl-viptrace", "kubectl-viptrace")];
-/// For the last step only, so that most dependencies are those of `cargo build --release`.
-const STATIC_AND_SMALL: [&str; 3] =
-    ["-Ctarget-feature=+crt-static", "-Clto=fat", "-Ccodegen-units=1"];
-/// Large crates that no packet goes through. They are optimised for size.
-const COLD: &str = "aho-corasick clap_builder clap_complete clap_mangen granit-parser jiff \
-    jsonpath-rust k8s-openapi kube-client pest regex-automata regex-syntax rustls serde-saphyr";
-const MOST_BYTES: u64 = 20_000_000;
 /// Each shell, and where it looks under `share`.
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "bash-completion/completions/viptrace"),
@@ -33,7 +28,10 @@ const NOTICES: &str = "share/doc/viptrace/THIRD-PARTY-NOTICES";
 
 #[derive(Default, clap::Args)]
 pub struct Dist {
-    /// Pack the programs in this folder, and build nothing
+    /// Only for this machine's architecture, which needs no cross compiler
+    #[arg(long)]
+    native: bool,
+    /// Pack this machine's programs from this folder, and build nothing
     #[arg(long, value_name = "DIR")]
     programs: Option<PathBuf>,
     /// Where the packages go [default: target/dist]
@@ -43,68 +41,79 @@ pub struct Dist {
 
 impl Dist {
     /// Gives the folder of the packages.
-    pub fn run(self, sh: &Shell) -> Result<PathBuf> {
-        let programs = match self.programs {
+    pub fn run(&self, sh: &Shell) -> Result<PathBuf> {
+        let native = Architecture::native()?;
+        let own = match &self.programs {
             Some(folder) => std::path::absolute(folder)?,
-            None => build(sh)?,
+            None => Builder::new(sh, native)?.build(sh)?,
         };
-        let out = self.out.map_or_else(|| Ok(target_dir(sh).join("dist")), std::path::absolute)?;
+        let mut builds = vec![(native, own.clone())];
+        if self.is_for_both() {
+            builds.push((native.other(), Builder::new(sh, native.other())?.build(sh)?));
+        }
+        let out = std::path::absolute(self.out.clone().unwrap_or(target_dir(sh).join("dist")))?;
         let staging = out.join("staging");
         sh.remove_path(&staging)?;
 
-        let name = format!("viptrace-{VERSION}-linux-{}", architecture()?);
-        let prefix = staging.join(&name);
-        lay_out(sh, &programs, &prefix)?;
-        let files = [
-            format!("{name}.tar.gz"),
-            format!("viptrace_{VERSION}_{}.deb", architecture()?),
-            format!("{name}.oci.tar"),
-        ];
-        let [tarball, deb, image] = files.each_ref().map(|file| out.join(file));
-        tar(sh, &staging, &[&name], &tarball)?;
-        deb::build(sh, &prefix, &staging.join("deb"), &deb)?;
-        image::build(sh, &prefix, &staging, &image)?;
+        let (mut files, mut images) = (Vec::new(), Vec::new());
+        for (architecture, programs) in builds {
+            let name = format!("viptrace-{VERSION}-linux-{}", architecture.name());
+            let prefix = staging.join(&name);
+            add_programs(sh, architecture, &programs, &prefix)?;
+            add_documents(sh, architecture, &own, &prefix)?;
+            let made =
+                [format!("{name}.tar.gz"), deb_name(architecture), format!("{name}.oci.tar")];
+            let [tarball, deb, archive] = made.each_ref().map(|file| out.join(file));
+            tar(sh, &staging, &[&name], &tarball)?;
+            let work = staging.join(architecture.name());
+            deb::build(sh, architecture, &prefix, &work.join("deb"), &deb)?;
+            let image = Image::build(sh, architecture, &prefix, &work)?;
+            image.pack(sh, &archive)?;
+            files.extend(made);
+            images.push(image);
+        }
+        if self.is_for_both() {
+            let name = format!("viptrace-{VERSION}.oci.tar");
+            image::pack_together(sh, &images, &staging.join("oci"), &out.join(&name))?;
+            files.push(name);
+        }
 
         let _in_out = sh.push_dir(&out);
         sh.write_file("SHA256SUMS", cmd!(sh, "sha256sum {files...}").read()? + "\n")?;
         println!("The packages are in {}", out.display());
         Ok(out)
     }
-}
 
-/// Gives the folder of the programs.
-pub fn build(sh: &Shell) -> Result<PathBuf> {
-    let folder = target_dir(sh).join("release");
-    let small = |name| format!("--config=profile.release.package.{name}.opt-level='s'");
-    for (package, program) in PROGRAMS {
-        cmd!(sh, "cargo rustc --locked --release --package {package} --bin {program}")
-            .args(COLD.split(' ').map(small))
-            .arg("--")
-            .args(STATIC_AND_SMALL)
-            .run()?;
-        let bytes = folder.join(program).metadata()?.len();
-        ensure!(bytes < MOST_BYTES, "{program} has {bytes} bytes, and may have {MOST_BYTES}");
-    }
-    Ok(folder)
-}
-
-/// As Debian and OCI name it.
-fn architecture() -> Result<&'static str> {
-    match std::env::consts::ARCH {
-        "x86_64" => Ok("amd64"),
-        "aarch64" => Ok("arm64"),
-        other => bail!("there are no packages for {other}"),
+    /// Whether it builds for both architectures.
+    pub fn is_for_both(&self) -> bool {
+        !self.native && self.programs.is_none()
     }
 }
 
-/// What belongs under `/usr` or `/usr/local`.
-fn lay_out(sh: &Shell, programs: &Path, prefix: &Path) -> Result<()> {
-    let (bin, share) = (sh.create_dir(prefix.join("bin"))?, prefix.join("share"));
+pub fn deb_name(architecture: Architecture) -> String {
+    format!("viptrace_{VERSION}_{}.deb", architecture.name())
+}
+
+/// Fills `bin` under `prefix`, which stands for `/usr` or `/usr/local`.
+fn add_programs(
+    sh: &Shell,
+    architecture: Architecture,
+    programs: &Path,
+    prefix: &Path,
+) -> Result<()> {
+    let (bin, strip) = (sh.create_dir(prefix.join("bin"))?, architecture.tool("strip"));
+    for (_, name) in PROGRAMS {
+        cmd!(sh, "{strip} -o {bin}/{name} {programs}/{name}").quiet().run()?;
+    }
+    Ok(())
+}
+
+/// Fills `share` under `prefix`. The programs in `bin`, which are this machine's, write the man pages.
+fn add_documents(sh: &Shell, architecture: Architecture, bin: &Path, prefix: &Path) -> Result<()> {
+    let share = prefix.join("share");
     let man = sh.create_dir(share.join("man/man1"))?;
     for (_, name) in PROGRAMS {
-        let (built, program) = (programs.join(name), bin.join(name));
-        cmd!(sh, "strip -o {program} {built}").quiet().run()?;
-        cmd!(sh, "{program} man {man}").quiet().run()?;
+        cmd!(sh, "{bin}/{name} man {man}").quiet().run()?;
     }
     cmd!(sh, "gzip -9nr {man}").quiet().run()?;
     for (shell, place) in COMPLETIONS {
@@ -113,7 +122,7 @@ fn lay_out(sh: &Shell, programs: &Path, prefix: &Path) -> Result<()> {
     }
     let doc = sh.create_dir(share.join("doc/viptrace"))?;
     cmd!(sh, "cp -r README.md docs deploy {LICENCES...} {doc}").quiet().run()?;
-    sh.write_file(prefix.join(NOTICES), notices::gather(sh)?)?;
+    sh.write_file(prefix.join(NOTICES), notices::gather(sh, architecture)?)?;
     make_readable(sh, prefix)
 }
 

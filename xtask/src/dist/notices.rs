@@ -6,16 +6,19 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
+use crate::architecture::Architecture;
+
 const KERNEL_CRATES: &str = "--features=tracer-ebpf/kernel";
 const SHIPPED: [&str; 3] = ["-ptracer", "-pkubectl-viptrace", "-ptracer-ebpf"];
 const FILE_PREFIXES: [&str; 4] = ["LICEN", "COPYING", "COPYRIGHT", "NOTICE"];
 const GLIBC: &str = "/usr/share/doc/libc6/copyright";
 
 /// Lists the libraries, and then gives each text once, with those that it came with.
-pub fn gather(sh: &Shell) -> Result<String> {
-    let tree = "--edges=normal,no-proc-macro --prefix=none".split(' ');
+pub fn gather(sh: &Shell, architecture: Architecture) -> Result<String> {
+    let target = architecture.rust_target();
+    let tree = ["--edges=normal,no-proc-macro", "--prefix=none", "--target", &target];
     let linked = cmd!(sh, "cargo tree --locked {tree...} {SHIPPED...} {KERNEL_CRATES}").read()?;
-    let metadata = "--format-version=1 --filter-platform=host-tuple".split(' ');
+    let metadata = ["--format-version=1", "--filter-platform", &target];
     let metadata = cmd!(sh, "cargo metadata --locked {metadata...} {KERNEL_CRATES}").read()?;
     let metadata: Value = serde_json::from_str(&metadata)?;
 
