@@ -1,26 +1,6 @@
-//! Tables that are full, damaged packets, and a machine without cgroup v2.
+//! Tables that are full, damaged packets, and machines that hide something from viptrace.
 
-use std::fs;
-
-use lab::{API, Namespace, Run, WEB};
-
-/// A setting of the whole kernel, which gets its old value back when this is dropped.
-struct Setting(String, String);
-
-impl Setting {
-    fn new(path: &str, value: u32) -> Self {
-        let path = format!("/proc/sys/net/{path}");
-        let old = fs::read_to_string(&path).unwrap();
-        fs::write(&path, value.to_string()).unwrap();
-        Self(path, old)
-    }
-}
-
-impl Drop for Setting {
-    fn drop(&mut self) {
-        fs::write(&self.0, &self.1).unwrap();
-    }
-}
+use lab::{API, Namespace, Run, WEB, machine::Setting};
 
 #[test]
 fn the_conntrack_table_is_full() {
@@ -28,7 +8,7 @@ fn the_conntrack_table_is_full() {
     // Conntrack makes room by dropping any entry but an open connection's.
     let _open =
         lab.call(&lab.client, &API.both(), "--count 10 --say T --times 1 --wait 60000").answered();
-    let _limit = Setting::new("netfilter/nf_conntrack_max", 16);
+    let _limit = Setting::new("net/netfilter/nf_conntrack_max", 16);
     for from in [&*lab.client, &*lab.n1] {
         lab.trace(&lab.n1).finds(
             lab.call(from, &WEB.both(), ""),
@@ -42,7 +22,7 @@ fn the_conntrack_table_is_full() {
 fn the_neighbour_table_is_full() {
     let lab = crate::lab_with("veth");
     let _limits = ["ipv4", "ipv6"].map(|family| {
-        [2, 3].map(|level| Setting::new(&format!("{family}/neigh/default/gc_thresh{level}"), 0))
+        [2, 3].map(|level| Setting::new(&format!("net/{family}/neigh/default/gc_thresh{level}"), 0))
     });
     // The kernel makes room by freeing an idle entry of any namespace.
     let hosts: [&Namespace; 8] = [
@@ -101,4 +81,20 @@ fn without_cgroup_v2_it_goes_on_and_says_so() {
             && run.verdict["not_seen"].to_string().contains("cgroup v2 is not mounted"),
         "{run}"
     );
+}
+
+#[test]
+fn hidden_kernel_addresses_are_named_with_their_cost() {
+    let lab = crate::lab_with("veth");
+    assert!(!lab.doctors_blind_spots(&lab.n1).contains("kptr_restrict"));
+    let _hidden = Setting::new("kernel/kptr_restrict", 2);
+    assert!(lab.doctors_blind_spots(&lab.n1).contains("kernel.kptr_restrict is 2"));
+    lab.run(&lab.n1, "check").expect_end("healthy", 0);
+
+    lab.n1.sh_both("$iptables -I FORWARD -p tcp --dport 6443 -j DROP");
+    let has_reasons = lab::machine::has_drop_reasons();
+    let cause = if has_reasons { "firewall_drop" } else { "kernel_drop" };
+    let run = lab.trace(&lab.n1).finds(lab.call(&lab.client, &API.both(), ""), cause, &[]);
+    assert!(run.not_seen().contains("kernel.kptr_restrict is 2"), "{run}");
+    assert!(has_reasons || run.finding(cause)["certain"] == false, "{run}");
 }

@@ -3,7 +3,9 @@
 mod ipvs;
 mod limits;
 mod ovn;
+mod root_cgroup;
 mod tunnels;
+mod uplinks;
 
 /// Every scenario here begins with this, and so none runs on a developer's own kernel.
 fn lab_with(modules: &str) -> lab::Lab {

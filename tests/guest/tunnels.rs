@@ -100,6 +100,26 @@ fn ipip_as_calico_has_it() {
 }
 
 #[test]
+fn gre_whose_link_header_is_not_ethernets() {
+    let lab = crate::lab_with("ip_gre");
+    // With no remote address, the device's link header is its outer IP and GRE headers.
+    reroute(
+        &lab,
+        "ip link add tun type gre local 192.168.50.1$n key 7",
+        "for next in 10.244.$p.0 fd44:$p::; do ip neigh replace $next lladdr 192.168.50.1$p dev tun; done
+        ip route add 10.244.$p.0/24 via 10.244.$p.0 dev tun onlink; ip route add fd44:$p::/64 via fd44:$p:: dev tun onlink",
+    );
+    let trace = lab.trace(&lab.n1);
+    let _calls = ["", "--udp"].map(|how| lab.call(&lab.client, &WEB.both(), how).answered());
+    let run = trace.stays_quiet(4, "delivered");
+    for path in run.flows.values().flat_map(|flow| [&flow["hops"], &flow["reply"]]) {
+        assert!(path.as_array().unwrap().iter().any(|hop| hop["interface"] == "tun"), "{run}");
+    }
+    drop(lab);
+    Namespace::new().sh("modprobe -r ip_gre");
+}
+
+#[test]
 fn wireguard() {
     let lab = crate::lab_with("wireguard");
     lab.n1.sh(&format!(
@@ -143,6 +163,5 @@ fn netkit_pods() {
         &["shop/pod-2-9"],
     );
     assert!(run.flows.values().all(|flow| flow["hops"][0]["interface"] == "lxc9"), "{run}");
-    let doctor = lab.viptrace(&lab.n2, "doctor -o json").output().unwrap();
-    assert!(Run::parse(&doctor.stdout).verdict["not_seen"].to_string().contains("netkit"));
+    assert!(lab.doctors_blind_spots(&lab.n2).contains("netkit"));
 }

@@ -11,7 +11,8 @@ use lab::{
 fn the_checksums_cover_every_package() {
     let mut check = Command::new("sha256sum");
     let said = succeed(check.args(["-c", "SHA256SUMS"]).current_dir(packages::folder()));
-    assert_eq!(said.matches(": OK").count(), 3, "{said}");
+    let packages = packages::folder().read_dir().unwrap().count() - 1;
+    assert!(packages >= 3 && said.matches(": OK").count() == packages, "{said}");
 }
 
 #[test]

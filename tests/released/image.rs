@@ -1,9 +1,10 @@
-//! The static program in the image archive.
+//! The static programs in the image archives.
 
 use lab::{
     Lab,
     packages::{unpack_image, with_package},
 };
+use serde_json::Value;
 
 #[test]
 fn its_program_is_small_and_needs_no_other_file() {
@@ -22,4 +23,24 @@ fn its_program_is_small_and_needs_no_other_file() {
         SSL_CERT_FILE=/ca.crt chroot root viptrace status --api-server http://api:1 2>&1 || true";
     let said = with_package(&lab, ".oci.tar", script);
     assert!(said.contains("Connection refused"), "{said}");
+}
+
+#[test]
+fn one_archive_has_a_program_for_each_architecture() {
+    let lab = Lab::new();
+    let ending = concat!(env!("CARGO_PKG_VERSION"), ".oci.tar");
+    let sh = |script: &str| with_package(&lab, ending, script);
+    let read = |path: &str| serde_json::from_str::<Value>(&sh(&format!("cat {path}"))).unwrap();
+    let blob = |it: &Value| format!("blobs/{}", it["digest"].as_str().unwrap().replace(':', "/"));
+    sh("tar -xf \"$package\"");
+    let index = read(&blob(&read("index.json")["manifests"][0]));
+    let describe = |image: &Value| {
+        let layer = blob(&read(&blob(image))["layers"][0]);
+        let header = sh(&format!("tar -xzf {layer}; readelf -h usr/bin/viptrace | grep Machine"));
+        let machine = header.split_whitespace().last().unwrap();
+        format!("{} {machine}", image["platform"]["architecture"].as_str().unwrap())
+    };
+    let mut images: Vec<_> = index["manifests"].as_array().unwrap().iter().map(describe).collect();
+    images.sort();
+    assert_eq!(images, ["amd64 X86-64", "arm64 AArch64"]);
 }

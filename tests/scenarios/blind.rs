@@ -8,8 +8,8 @@ fn check_under(lab: &Lab, unshare: &[&str], wrapper: &str) -> Run {
     let check = lab.viptrace(&lab.n1, "check -o json");
     let mut command = lab.n1.command("unshare");
     command.args(unshare).args(["sh", "-ec", wrapper, "sh"]).current_dir(lab.file(""));
-    let output = command.arg(check.get_program()).args(check.get_args()).output().unwrap();
-    Run { exit: output.status.code(), ..Run::parse(&output.stdout) }
+    command.arg(check.get_program()).args(check.get_args());
+    Run::of(command)
 }
 
 #[test]

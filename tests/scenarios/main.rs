@@ -2,6 +2,7 @@
 
 mod backends;
 mod blind;
+mod cgroups;
 mod check;
 mod conntrack;
 mod contrast;

@@ -12,7 +12,7 @@ fn the_uplink_goes_during_the_run() {
         (false, "ip address flush dev eth0 scope global", "eth0 lost its address 192.168.50.11/24"),
         (false, "ip link del eth0", "eth0 was removed"),
     ] {
-        let lab = Lab::new();
+        let lab = Lab::on_veths();
         let trace = lab.trace(&lab.n1);
         let _worked = lab.call(&lab.client, &API.both(), "").answered();
         if on_fabric {

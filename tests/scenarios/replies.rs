@@ -97,3 +97,19 @@ fn udp_is_not_one_way_if_its_answer_comes_from_another_port_and_is_lost() {
     answer_both();
     trace.finds(calls, "firewall_drop", &["drops replies from shop/local", "--sport 9001"]);
 }
+
+#[test]
+fn a_dropped_reply_that_is_in_pages_is_not_delivered() {
+    let lab = Lab::new();
+    for (vip, pod) in [(lab::LOCAL, &lab.web1), (lab::WEB, &lab.web2)] {
+        pod.udp.segment_replies();
+        let trace = lab.trace(&lab.n1);
+        let _calls = lab.call(&lab.client, &vip.both(), "--udp").answered();
+        trace.stays_quiet(2, "delivered");
+
+        lab.n1.sh_both("$iptables -I FORWARD -p udp --sport 8080 -j DROP");
+        let trace = lab.trace(&lab.n1);
+        trace.finds(lab.call(&lab.client, &vip.both(), "--udp"), "firewall_drop", &[vip.0]);
+        lab.n1.sh_both("$iptables -D FORWARD 1");
+    }
+}

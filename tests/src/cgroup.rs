@@ -12,6 +12,8 @@ use std::{
 /// A cgroup for viptrace to watch, with a child for the clients, as a node has for its pods.
 pub struct Cgroup {
     pub path: PathBuf,
+    /// What viptrace gets as `--cgroup`.
+    pub watched: PathBuf,
 }
 
 /// While it lasts, this process's new sockets are in the lab's cgroup.
@@ -19,7 +21,7 @@ pub struct Membership {
     home: PathBuf,
 }
 
-fn root() -> PathBuf {
+pub fn root() -> PathBuf {
     let mut mounts = procfs::mounts().expect("/proc is mounted").into_iter();
     mounts.find(|mount| mount.fs_vfstype == "cgroup2").expect("cgroup v2 is mounted").fs_file.into()
 }
@@ -34,7 +36,7 @@ impl Cgroup {
         );
         let path = root().join(name);
         fs::create_dir_all(path.join("pods")).expect("the lab runs as root");
-        Self { path }
+        Self { watched: path.clone(), path }
     }
 
     pub fn join(&self) -> Membership {

@@ -25,7 +25,12 @@ fn octets([v4, v6]: [IpAddr; 2]) -> ([u8; 4], [u8; 16]) {
 }
 
 impl Program {
-    fn load(matched: [IpAddr; 2], backend: [IpAddr; 2], port: u16, ifindex: u32) -> Result<Self> {
+    pub(crate) fn load(
+        matched: [IpAddr; 2],
+        backend: [IpAddr; 2],
+        port: u16,
+        ifindex: u32,
+    ) -> Result<Self> {
         let ((match4, match6), (backend4, backend6), port) =
             (octets(matched), octets(backend), u32::from(port));
         let mut loader = EbpfLoader::new();
@@ -42,7 +47,7 @@ impl Program {
         Ok(Self(loader.load(aya::include_bytes_aligned!("../ebpf/lab.o"))?))
     }
 
-    fn program(&mut self, name: &str) -> Result<&mut aya::programs::Program> {
+    pub(crate) fn program(&mut self, name: &str) -> Result<&mut aya::programs::Program> {
         self.0.program_mut(name).with_context(|| format!("no program {name}"))
     }
 

@@ -1,6 +1,6 @@
 //! Builds the fabric, the nodes and the pods.
 
-use std::{cell::RefCell, fs, ops::Deref, path::PathBuf};
+use std::{cell::RefCell, fs, ops::Deref, path::PathBuf, process::Command};
 
 use serde_json::{Value, json};
 use simple_dns::RCODE;
@@ -10,6 +10,7 @@ use crate::{
     cgroup::Cgroup,
     cluster::{node_object, pod_object},
     folder::LabFolder,
+    nic::Cable,
 };
 
 pub(crate) const FORWARDING: &str = "ipv4/ip_forward=1 ipv6/conf/all/forwarding=1";
@@ -78,11 +79,22 @@ impl Lab {
 
     /// `proxy` is n1's. n2 always has nftables.
     pub fn with(proxy: Proxy) -> Self {
+        Self::build(proxy, crate::nic::take())
+    }
+
+    /// A lab that does not use a guest's NICs, which cannot be unplugged or deleted.
+    pub fn on_veths() -> Self {
+        Self::build(Proxy::Iptables, None)
+    }
+
+    fn build(proxy: Proxy, uplink: Option<Cable>) -> Self {
         let fabric = fabric();
         let outside = Namespace::new();
-        plug(&outside, &fabric, 10);
-        let (n1, n2) =
-            (Node::new("n1", 1, proxy, &fabric), Node::new("n2", 2, Proxy::Nftables, &fabric));
+        plug(&outside, &fabric, 10, None);
+        let (n1, n2) = (
+            Node::new("n1", 1, proxy, &fabric, uplink),
+            Node::new("n2", 2, Proxy::Nftables, &fabric, None),
+        );
         n1.connect(&n2);
         let (client, web1) = (n1.pod("shop/client", 2), n1.pod("shop/web1", 3));
         let (caller, web2) = (n2.pod("shop/caller", 2), n2.pod("shop/web2", 3));
@@ -132,6 +144,17 @@ impl Lab {
         self.cgroup.path.clone()
     }
 
+    /// Has viptrace watch its clients from below a cgroup that it does not attach to, and gives that
+    /// cgroup. In a guest it is the real root, and elsewhere the lab's own.
+    pub fn watch_below_a_root(&mut self) -> PathBuf {
+        let (root, watched) = match crate::machine::is_guest() {
+            true => (crate::cgroup::root(), crate::cgroup::root()),
+            false => (self.cgroup(), self.cgroup().join("pods")),
+        };
+        self.cgroup.watched = watched;
+        root
+    }
+
     /// Not for scenarios, which share a process.
     pub fn join_cgroup(&self) -> crate::Membership {
         self.cgroup.join()
@@ -176,14 +199,14 @@ impl Lab {
     /// A third node, at 192.168.50.13, with no pod network and no Service rules.
     pub fn bare_node(&self) -> Node {
         let namespace = Namespace::new();
-        plug(&namespace, &self.fabric, 13);
+        plug(&namespace, &self.fabric, 13, None);
         self.list_third_node();
         Node { name: "n3", number: 3, namespace, proxy: Proxy::Nftables }
     }
 
     /// A third node that is like n2 and has a tunnel to n1, but has no Service rules.
     pub fn third_node(&self) -> Node {
-        let node = Node::new("n3", 3, Proxy::Nftables, &self.fabric);
+        let node = Node::new("n3", 3, Proxy::Nftables, &self.fabric, None);
         node.connect(&self.n1);
         self.list_third_node();
         node
@@ -241,8 +264,28 @@ pub(crate) fn fabric() -> Namespace {
     fabric
 }
 
-pub(crate) fn plug(host: &Namespace, fabric: &Namespace, number: u8) {
-    fabric.ip(&format!("link add port{number} up master br0 type veth peer eth0 address 02:00:00:00:00:{number} netns {}", host.pid()));
+/// Joins a host to the fabric, with a veth unless there is a `cable`.
+pub(crate) fn plug(host: &Namespace, fabric: &Namespace, number: u8, cable: Option<Cable>) {
+    let mac = format!("02:00:00:00:00:{number}");
+    match cable {
+        Some(Cable { near, far }) => {
+            Namespace::run_ip(
+                &mut Command::new("ip"),
+                &format!(
+                    "link set {near} netns {} name eth0 address {mac}
+                    link set {far} netns {} name port{number}",
+                    host.pid(),
+                    fabric.pid()
+                ),
+            );
+            fabric.ip(&format!("link set port{number} up master br0"));
+            fabric.wait_for_link(&format!("port{number}"));
+        }
+        None => fabric.ip(&format!(
+            "link add port{number} up master br0 type veth peer eth0 address {mac} netns {}",
+            host.pid()
+        )),
+    }
     host.ip(&format!(
         "address add 192.168.50.{number}/24 dev eth0
         address add fd50::{number}/64 dev eth0
@@ -253,11 +296,17 @@ pub(crate) fn plug(host: &Namespace, fabric: &Namespace, number: u8) {
 }
 
 impl Node {
-    fn new(name: &'static str, number: u8, proxy: Proxy, fabric: &Namespace) -> Self {
+    fn new(
+        name: &'static str,
+        number: u8,
+        proxy: Proxy,
+        fabric: &Namespace,
+        uplink: Option<Cable>,
+    ) -> Self {
         let namespace = Namespace::new();
         namespace.set(FORWARDING);
         namespace.set("ipv4/conf/all/rp_filter=0 ipv4/conf/default/rp_filter=0");
-        plug(&namespace, fabric, 10 + number);
+        plug(&namespace, fabric, 10 + number, uplink);
         namespace.ip(&format!("link add flannel.1 address 02:00:00:00:01:0{number} mtu 1450 up type vxlan id 1 dstport 8472 local 192.168.50.1{number} nolearning
             address add 10.244.{number}.0/32 dev flannel.1
             address add fd44:{number}::/128 dev flannel.1"));
@@ -275,13 +324,14 @@ impl Node {
     /// Makes the tunnel between two nodes.
     fn connect(&self, other: &Self) {
         for (node, peer) in [(self, other.number), (other, self.number)] {
-            node.sh(&format!(
-                "ip -batch - <<E
-                neigh add 10.244.{peer}.0 lladdr 02:00:00:00:01:0{peer} dev flannel.1
+            node.ip(&format!(
+                "neigh add 10.244.{peer}.0 lladdr 02:00:00:00:01:0{peer} dev flannel.1
                 neigh add fd44:{peer}:: lladdr 02:00:00:00:01:0{peer} dev flannel.1
                 route add 10.244.{peer}.0/24 via 10.244.{peer}.0 dev flannel.1 onlink
-                route add fd44:{peer}::/64 via fd44:{peer}:: dev flannel.1 onlink\nE
-                bridge fdb add 02:00:00:00:01:0{peer} dev flannel.1 dst 192.168.50.1{peer}"
+                route add fd44:{peer}::/64 via fd44:{peer}:: dev flannel.1 onlink"
+            ));
+            node.sh(&format!(
+                "bridge fdb add 02:00:00:00:01:0{peer} dev flannel.1 dst 192.168.50.1{peer}"
             ));
         }
     }

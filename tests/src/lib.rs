@@ -12,6 +12,7 @@
 
 mod api_stub;
 mod cgroup;
+mod cgroup_programs;
 mod client;
 mod cluster;
 mod datapath;
@@ -21,6 +22,8 @@ mod lab;
 pub mod machine;
 mod monitor;
 mod namespace;
+pub mod nic;
+pub mod old_kernel;
 pub mod packages;
 mod proxy;
 mod server;
@@ -28,6 +31,7 @@ mod tracer;
 
 pub use api_stub::ApiStub;
 pub use cgroup::Membership;
+pub use cgroup_programs::{AttachMode, Balancer, effective_programs};
 pub use client::Calls;
 pub use cluster::{API, Backend, DNS, LOCAL, Service, Vip, WEB};
 pub use datapath::Program;

@@ -26,3 +26,37 @@ pub fn kernel() -> (u32, u32) {
 pub fn has_tcx() -> bool {
     kernel() >= (6, 6)
 }
+
+pub fn has_drop_reasons() -> bool {
+    kernel() >= (5, 17)
+}
+
+/// A sysctl of the whole kernel, which gets its old value back when this is dropped.
+pub struct Setting {
+    path: String,
+    old: String,
+}
+
+impl Setting {
+    /// `path` is below `/proc/sys`.
+    pub fn new(path: &str, value: u32) -> Self {
+        assert!(is_guest(), "only a guest's kernel may be changed");
+        let path = format!("/proc/sys/{path}");
+        let old = fs::read_to_string(&path).expect("the kernel has this setting");
+        fs::write(&path, value.to_string()).expect("the kernel takes this value");
+        Self { path, old }
+    }
+}
+
+impl Drop for Setting {
+    fn drop(&mut self) {
+        let _ = fs::write(&self.path, &self.old);
+    }
+}
+
+/// False after a boot with `ipv6.disable=1`. The lab then has only IPv4.
+pub fn has_ipv6() -> bool {
+    static IPV6: LazyLock<bool> =
+        LazyLock::new(|| fs::exists("/proc/net/if_inet6").unwrap_or(true));
+    *IPV6
+}

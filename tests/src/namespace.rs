@@ -21,6 +21,8 @@ use nix::{
     unistd::Pid,
 };
 
+use crate::machine::has_ipv6;
+
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Waits for a condition, never for a fixed time: machines differ in speed.
@@ -93,21 +95,30 @@ impl Namespace {
     /// Sets each `path=value` under `/proc/sys/net`. In a guest, a process for that is costly.
     pub fn set(&self, settings: &str) {
         self.enter(|| {
-            for (path, value) in settings.split_whitespace().filter_map(|s| s.split_once('=')) {
+            let settings = settings.split_whitespace().filter_map(|s| s.split_once('='));
+            for (path, value) in
+                settings.filter(|(path, _)| has_ipv6() || !path.starts_with("ipv6"))
+            {
                 fs::write(format!("/proc/sys/net/{path}"), value)
                     .unwrap_or_else(|error| panic!("cannot set {path}: {error}"));
             }
         });
     }
 
-    /// Runs `ip` commands, one a line.
+    /// Runs `ip` commands, one a line. Those for IPv6 are left out on a kernel without it.
     #[track_caller]
     pub fn ip(&self, commands: &str) {
+        Self::run_ip(&mut self.command("ip"), commands);
+    }
+
+    #[track_caller]
+    pub(crate) fn run_ip(ip: &mut Command, commands: &str) {
         let (reader, mut writer) = std::io::pipe().expect("a pipe");
-        writeln!(writer, "{commands}").expect("room in the pipe");
+        for line in commands.lines().filter(|line| has_ipv6() || !line.contains("::")) {
+            writeln!(writer, "{line}").expect("room in the pipe");
+        }
         drop(writer);
-        let output =
-            self.command("ip").args(["-batch", "-"]).stdin(reader).output().expect("ip runs");
+        let output = ip.args(["-batch", "-"]).stdin(reader).output().expect("ip runs");
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success(), "`{commands}` failed: {errors}");
     }

@@ -60,10 +60,8 @@ pub fn broken_lab() -> Lab {
 
 #[track_caller]
 pub fn finds_the_fault(lab: &Lab, program: &Path) {
-    let mut check =
-        lab.installed(&[program.to_str().expect("a UTF-8 path")], &lab.n1, "check -o json");
-    let output = check.output().expect("the program starts");
-    let run = Run { exit: output.status.code(), ..Run::parse(&output.stdout) };
+    let program = program.to_str().expect("a UTF-8 path");
+    let run = Run::of(lab.installed(&[program], &lab.n1, "check -o json"));
     run.expect("vip_not_translated", &["default/kubernetes"]);
     run.expect_end("broken", 1);
 }

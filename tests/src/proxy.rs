@@ -39,7 +39,7 @@ impl Proxy {
                 Self::Nftables => format!("nft -f - <<E\n{}E\n", nftables(&entries, family)),
             }
         };
-        family(0) + &family(1)
+        if crate::machine::has_ipv6() { family(0) + &family(1) } else { family(0) }
     }
 }
 

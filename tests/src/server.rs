@@ -26,7 +26,9 @@ pub struct Server {
 impl Server {
     /// Binds, and serves nothing.
     pub fn bind(namespace: &Namespace, address: &str, kind: Type) -> Self {
-        let address: SocketAddr = address.parse().expect("an address and port");
+        let any = if crate::machine::has_ipv6() { "[::]" } else { "0.0.0.0" };
+        let address: SocketAddr =
+            address.replace("[::]", any).parse().expect("an address and port");
         let socket = namespace
             .enter(|| Socket::new(Domain::for_address(address), kind, None))
             .expect("a socket");
@@ -107,6 +109,13 @@ impl Server {
             *reply.rcode_mut() = code;
             reply.build_bytes_vec().ok()
         })
+    }
+
+    /// Sets `UDP_SEGMENT`, as QUIC servers do. Its replies are then in pages, not in an skb's
+    /// linear part.
+    pub fn segment_replies(&self) {
+        let option = nix::sys::socket::sockopt::UdpGsoSegment;
+        nix::sys::socket::setsockopt(&*self.socket, option, &1200).expect("a UDP socket");
     }
 
     /// Connections accepted, or datagrams read.

@@ -56,7 +56,7 @@ impl Lab {
             .current_dir(self.file(""))
             // It must not find the developer's own kubeconfig.
             .env("HOME", self.file(""));
-        command.args(["--node", node.name]).arg("--cgroup").arg(self.cgroup());
+        command.args(["--node", node.name]).arg("--cgroup").arg(&self.cgroup.watched);
         if !["--service-cidr", "--cluster ", "--no-cluster"]
             .iter()
             .any(|flag| arguments.contains(flag))
@@ -92,6 +92,11 @@ impl Lab {
     #[track_caller]
     pub fn trace(&self, node: &Node) -> Tracer {
         self.start(node, "trace")
+    }
+
+    /// What `doctor` lists as not seen on a node.
+    pub fn doctors_blind_spots(&self, node: &Node) -> String {
+        Run::of(self.viptrace(node, "doctor -o json")).not_seen()
     }
 
     /// Runs a command to its own end.
@@ -194,6 +199,12 @@ impl Tracer {
 }
 
 impl Run {
+    /// Runs a command that prints JSON to its end.
+    pub fn of(mut command: Command) -> Self {
+        let output = command.output().expect("viptrace runs");
+        Self { exit: output.status.code(), ..Self::parse(&output.stdout) }
+    }
+
     pub fn parse(output: &[u8]) -> Self {
         let mut run = Self::default();
         String::from_utf8_lossy(output).lines().for_each(|line| run.add(line.into()));
@@ -217,6 +228,10 @@ impl Run {
 
     pub fn status(&self) -> &str {
         self.verdict["status"].as_str().expect("a verdict")
+    }
+
+    pub fn not_seen(&self) -> String {
+        self.verdict["not_seen"].to_string()
     }
 
     #[track_caller]

@@ -5,13 +5,14 @@
 use aya_ebpf::{
     Global,
     bindings::{TC_ACT_OK, TC_ACT_SHOT, TC_ACT_STOLEN, TC_ACT_UNSPEC, xdp_action},
-    helpers::generated::{bpf_redirect_neigh, bpf_redirect_peer, bpf_xdp_load_bytes},
+    helpers::generated::{bpf_redirect_neigh, bpf_redirect_peer},
     macros::{cgroup_skb, cgroup_sock_addr, classifier, map, xdp},
     maps::Array,
     programs::{SkBuffContext, SockAddrContext, TcContext, XdpContext},
 };
 
 const ETHERNET: usize = 14;
+const IPV6_HEADER: usize = 40;
 const ICMPV6: u8 = 58;
 
 /// The destination that a program acts on, and what the balancer turns it into.
@@ -115,14 +116,13 @@ fn lab_to_neigh(ctx: TcContext) -> i32 {
 
 #[xdp]
 fn lab_xdp_drop(ctx: XdpContext) -> u32 {
-    let word = |offset: usize| {
-        let mut word = 0_u32;
-        // SAFETY: the helper writes at most the four bytes of `word`.
-        unsafe {
-            bpf_xdp_load_bytes(ctx.ctx, (ETHERNET + offset) as u32, (&raw mut word).cast(), 4)
-        };
-        word
-    };
+    let (start, end) = (ctx.data(), ctx.data_end());
+    if start + ETHERNET + IPV6_HEADER > end {
+        return xdp_action::XDP_PASS;
+    }
+    // SAFETY: `matches` reads no further than an IPv6 header, which the frame has room for.
+    let word =
+        |offset: usize| unsafe { ((start + ETHERNET + offset) as *const u32).read_unaligned() };
     if matches(word) { xdp_action::XDP_DROP } else { xdp_action::XDP_PASS }
 }
 

@@ -27,7 +27,7 @@ pub struct ControlPlane {
 impl ControlPlane {
     pub(super) fn start(fabric: &Namespace) -> Self {
         let (host, folder) = (Namespace::new(), tempfile::tempdir().expect("a temporary folder"));
-        plug(&host, fabric, 10);
+        plug(&host, fabric, 10, None);
         let mut this = Self { api_server: Mutex::default(), others: Vec::new(), host, folder };
         // Clients trust only an authority's certificate, and take no such one as a server's own.
         this.host.sh(&format!(

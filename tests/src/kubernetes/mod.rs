@@ -88,7 +88,7 @@ impl Kubernetes {
             let namespace = Namespace::new();
             namespace.set(FORWARDING);
             namespace.set("bridge/bridge-nf-call-iptables=1 bridge/bridge-nf-call-ip6tables=1");
-            plug(&namespace, &fabric, 10 + number);
+            plug(&namespace, &fabric, 10 + number, None);
             for peer in (1..=nodes).filter(|peer| *peer != number) {
                 namespace.ip(&format!(
                     "route add 10.244.{peer}.0/24 via 192.168.50.1{peer}\nroute add fd44:{peer}::/64 via fd50::1{peer}"
