@@ -269,10 +269,11 @@ pub(crate) fn plug(host: &Namespace, fabric: &Namespace, number: u8, cable: Opti
     let mac = format!("02:00:00:00:00:{number}");
     match cable {
         Some(Cable { near, far }) => {
+            // QEMU's vmxnet3 goes on filtering by its first MAC unless it is promiscuous.
             Namespace::run_ip(
                 &mut Command::new("ip"),
                 &format!(
-                    "link set {near} netns {} name eth0 address {mac}
+                    "link set {near} netns {} name eth0 address {mac} promisc on
                     link set {far} netns {} name port{number}",
                     host.pid(),
                     fabric.pid()

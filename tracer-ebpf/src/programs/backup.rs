@@ -86,7 +86,9 @@ pub fn add_key(key: u64, dns: u32) {
         return;
     }
     let next = if newest < KEYS_PER_BUCKET - 1 { newest + 1 } else { 0 };
-    (bucket.newest, bucket.entries[next]) = (next as u32, entry);
+    // An older verifier does not see that `next` is in range, unless `next` itself is checked.
+    let Some(place) = bucket.entries.get_mut(core::hint::black_box(next)) else { return };
+    (bucket.newest, *place) = (next as u32, entry);
     count(counter::KEY_BACKUPS);
 }
 

@@ -23,6 +23,12 @@ impl Tracking {
         if dns == 0 { Self::Follow } else { Self::FollowDns }
     }
 
+    /// Returns the decision for a followed flow to this port.
+    #[inline(always)]
+    pub fn of(port: u16, protocol: u32) -> Self {
+        Self::from_dns_flag((port == DNS_PORT && protocol == u32::from(UDP)).into())
+    }
+
     /// Returns the `dns` flag of records and table entries: one for DNS, and otherwise zero.
     #[inline(always)]
     pub fn dns(self) -> u32 {
@@ -40,11 +46,11 @@ pub fn match_client(bits: u8, dst: &Address, port: u16, protocol: u32) -> Tracki
     let is_target = |port| {
         TARGETS.get(Key::new(Target::PORT_BITS + u128::BITS, Target::new(*dst, port))).is_some()
     };
-    let dns = port == DNS_PORT && protocol == u32::from(UDP);
-    if (bits & source::RESOLVER != 0 && dns)
+    let tracking = Tracking::of(port, protocol);
+    if (bits & source::RESOLVER != 0 && tracking == Tracking::FollowDns)
         || (bits & source::CLIENT != 0 && (is_target(0) || is_target(port)))
     {
-        Tracking::from_dns_flag(dns.into())
+        tracking
     } else {
         Tracking::Ignore
     }

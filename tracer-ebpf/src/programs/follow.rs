@@ -13,7 +13,7 @@ use crate::{
     backup, client_ports,
     filter::{self, Tracking},
     flood::{DropBuckets, hash_address},
-    maps::{Epoch, epoch},
+    maps::{Epoch, PROBES, epoch},
     state::{
         FLOW_LIFETIME, FLOWS, FlowInfo, FlowState, HookPoint, KEYS, NOT_FOLLOWED, PACKET_LIFETIME,
         PacketState, SOCKETS, followed_flow, short_key, tuple_id,
@@ -133,6 +133,10 @@ fn find_flow_info(packet: &Packet, socket: u64, info: &mut FlowInfo) -> bool {
             return true;
         }
         tracking = filter::match_request(&packet.tuple).max(backup::find_socket(socket));
+        // Where no cgroup hook saw a probe's call, a socket load balancer may have sent it anywhere.
+        if tracking == Tracking::Ignore && socket != 0 && PROBES.get_ptr(socket).is_some() {
+            tracking = Tracking::of(packet.tuple.dst_port, packet.tuple.protocol);
+        }
     }
     let needs_backup = match packet.kind {
         // After NAT to another port, only the key says that a datagram is DNS.

@@ -1,4 +1,4 @@
-//! Tells the kernel programs which sockets are probes, so that none is left out in a flood.
+//! Tells the kernel programs which sockets are probes, so that each is followed, even in a flood.
 
 use std::sync::{Arc, Mutex};
 

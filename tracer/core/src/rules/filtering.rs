@@ -18,6 +18,7 @@ use crate::{
         cluster::Target,
         firewall::{Dropped, NetfilterHook, Suspect},
         net::{Protocol, Tuple},
+        observation::ProbeResult,
         packet::{Kind, Tunnel},
         query::{Firewall, ProgramHook, Programs},
     },
@@ -188,6 +189,8 @@ pub fn bpf_drop(case: &Case<'_>) -> RuleResult {
 /// Finds a `connect()` that a cgroup's program refused: it had a route, and still sent nothing.
 fn refused_call(case: &Case<'_>) -> RuleResult {
     let flow = case.flow;
+    // A probe whose call did not fail has sent a packet, even if no hook saw it.
+    require(flow.probe.is_none() || matches!(flow.probe_result, Some(ProbeResult::Failed(_))))?;
     let netns = flow.client_netns(case.world);
     require(case.route_from(netns.or_skip()?, flow.asked.dst.ip())?.is_some_and(Result::is_ok))?;
     let programs = programs_at(case, Some(ProgramHook::CgroupConnect))?
