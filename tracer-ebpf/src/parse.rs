@@ -72,13 +72,26 @@ pub trait Bytes {
 /// would follow each to the program's end. With the ranges hidden, it can prune those paths.
 #[inline(always)]
 fn hide_bounds<B: Bytes + ?Sized>(value: usize) -> usize {
+    if B::DIRECT { value } else { hidden(value as u64) as usize }
+}
+
+/// Returns `value`, as a number of which the verifier knows nothing.
+#[inline(always)]
+pub fn hidden(value: u64) -> u64 {
     // The verifier does not know what writable memory holds. Nothing writes this.
     static ZERO: AtomicUsize = AtomicUsize::new(0);
-    if B::DIRECT {
-        return value;
-    }
     // SAFETY: the static is valid, and never written.
-    value.wrapping_add(unsafe { ZERO.as_ptr().read_volatile() })
+    value.wrapping_add(unsafe { ZERO.as_ptr().read_volatile() } as u64)
+}
+
+/// Leaves `packet` unchanged, in a way that hides its fields' values from the verifier.
+///
+/// Older verifiers would check the rest of a program again for each way in which a packet was parsed.
+#[inline(never)]
+pub fn hide_fields(packet: &mut Packet) {
+    let zero = hidden(0);
+    let words: &mut [u64; size_of::<Packet>() / 8] = zerocopy::transmute_mut!(packet);
+    words.iter_mut().for_each(|word| *word ^= zero);
 }
 
 impl Bytes for [u8] {

@@ -8,7 +8,7 @@ use aya_ebpf::{
 };
 use tracer_ebpf::{
     packet::{Packet, fragment, kind},
-    parse::{AnyBitPattern, Bytes, parse},
+    parse::{AnyBitPattern, Bytes, hidden, hide_fields, parse},
     record::{Drop, Header, hook, stage},
 };
 use zerocopy::FromZeros;
@@ -125,6 +125,13 @@ fn report(
     );
 }
 
+/// Returns [`hidden`]'s result at once. Inlined, that could be put off until it is used, and the
+/// verifier would check all the code between once for each value.
+#[inline(never)]
+fn hide(value: u64) -> u64 {
+    hidden(value)
+}
+
 #[inline(always)]
 fn reason(ctx: &RawTracePointContext) -> u32 {
     if setting!(drop_reasons) != 0 { ctx.arg(2) } else { 0 }
@@ -157,8 +164,10 @@ fn observe(ctx: &RawTracePointContext) -> Option<()> {
         return None;
     }
 
+    let (stage, device, netns) = (hide(stage), KernelPtr(hide(device.0)), hide(netns));
     let mut packet = Packet::new_zeroed();
     let has_headers = read_packet(skb, &mut packet);
+    hide_fields(&mut packet);
     let is_later =
         packet.fragment == fragment::LATER && packet.headers_len() as usize <= Linear::of(skb).len;
     match is_later {
@@ -166,8 +175,9 @@ fn observe(ctx: &RawTracePointContext) -> Option<()> {
         false => complete_paged(skb, &mut packet, has_headers),
     }
     .then_some(())?;
+    hide_fields(&mut packet);
     let socket = socket();
-    let cookie = if socket.0 == 0 { 0 } else { member!(socket, sk_cookie) };
+    let cookie = hide(if socket.0 == 0 { 0 } else { member!(socket, sk_cookie) });
     let tracking = if is_later { Tracking::Follow } else { follow::on_drop(&packet, cookie) };
     (tracking != Tracking::Ignore).then(|| {
         let header = header(hook::DROP, netns, cookie, member!(device, dev_ifindex));

@@ -11,7 +11,7 @@ use aya_ebpf::{
 use aya_log_ebpf::debug;
 use tracer_ebpf::{
     packet::{Packet, fragment, kind},
-    parse::{AnyBitPattern, Bytes, parse, skip_ethernet},
+    parse::{AnyBitPattern, Bytes, hide_fields, parse, skip_ethernet},
     prefilter::is_data_or_ack,
     record::{Sighting, hook},
 };
@@ -165,6 +165,7 @@ fn observe(ctx: &TcContext, hook: u32, ethernet: bool) -> Option<()> {
         kind::DATAGRAM if follow::can_skip_datagram(packet, point) => return None,
         _ => {}
     }
+    hide_fields(packet);
     // SAFETY: the context is the helper's argument.
     let socket = unsafe { bpf_get_socket_cookie(ctx.skb.skb.cast()) };
     let tracking = follow::on_packet(packet, point, socket);

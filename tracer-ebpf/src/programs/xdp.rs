@@ -11,7 +11,7 @@ use aya_ebpf::{
 };
 use tracer_ebpf::{
     packet::{Packet, kind},
-    parse::{AnyBitPattern, Bytes, parse, skip_ethernet},
+    parse::{AnyBitPattern, Bytes, hide_fields, parse, skip_ethernet},
     record::{Sighting, hook},
 };
 use zerocopy::FromZeros;
@@ -46,6 +46,7 @@ fn observe(ctx: &XdpContext) -> Option<()> {
     let mut packet = Packet::new_zeroed();
     parse(&bytes, skip_ethernet(&bytes, 0)?, &setting!(tunnel_ports), &mut packet)?;
     (packet.kind != kind::SEGMENT).then_some(())?;
+    hide_fields(&mut packet);
     let ifindex = ctx.ingress_ifindex() as u32;
     let tracking = follow::on_packet(&packet, HookPoint::new(hook::XDP, ifindex, &packet), 0);
     (tracking != Tracking::Ignore).then(|| {
