@@ -11,9 +11,12 @@ pub fn is_guest() -> bool {
     *GUEST
 }
 
-/// How long to wait for what takes a moment. An emulated guest is tens of times slower.
+/// How long to wait for what takes a moment. An emulated guest with several processors goes by the
+/// real clock, and is tens of times slower.
 pub fn patience() -> Duration {
-    Duration::from_secs(if is_guest() { 180 } else { 60 })
+    static IS_SLOW: LazyLock<bool> =
+        LazyLock::new(|| is_guest() && fs::exists("/sys/devices/system/cpu/cpu1").unwrap_or(true));
+    Duration::from_secs(if *IS_SLOW { 300 } else { 60 })
 }
 
 /// The running kernel's major and minor version.

@@ -29,25 +29,35 @@ impl Symbols {
     fn read() -> Self {
         let mut symbols = Self::default();
         let Ok(file) = File::open("/proc/kallsyms") else { return symbols };
-        for line in BufReader::new(file).lines().map_while(Result::ok) {
-            let mut words = line.split_ascii_whitespace();
-            let address = words.next().and_then(|word| u64::from_str_radix(word, 16).ok());
-            if let (Some(address @ 1..), Some("t" | "T" | "w" | "W"), Some(name)) =
-                (address, words.next(), words.next())
-                && !name.starts_with("__pfx_")
-            {
-                symbols
-                    .starts
-                    .push(([(address >> 32) as u32, address as u32], symbols.names.len() as u32));
-                // The compiler adds suffixes such as `.isra.0` to the copies that it makes.
-                symbols.names.extend(name.split('.').take(1).chain(["\n"]));
+        let (mut file, mut line) = (BufReader::new(file), String::new());
+        while file.read_line(&mut line).is_ok_and(|len| len > 0) {
+            if let Some((address, name)) = function_in(&line) {
+                let halves = [(address >> 32) as u32, address as u32];
+                symbols.starts.push((halves, symbols.names.len() as u32));
+                symbols.names.push_str(name);
+                symbols.names.push('\n');
             }
+            line.clear();
         }
         symbols.starts.sort_unstable();
         symbols.starts.shrink_to_fit();
         symbols.names.shrink_to_fit();
         symbols
     }
+}
+
+/// The address and the name in a line of `/proc/kallsyms`, if it is a function's and is not hidden.
+fn function_in(line: &str) -> Option<(u64, &str)> {
+    const DIGITS: usize = 16;
+    let (address, rest) = line.split_at_checked(DIGITS)?;
+    let (" t " | " T " | " w " | " W ", name) = rest.split_at_checked(3)? else { return None };
+    if name.starts_with("__pfx_") {
+        return None;
+    }
+    // The compiler adds suffixes such as `.isra.0` to the copies that it makes.
+    let end = name.bytes().position(|byte| matches!(byte, b'.' | b'\t' | b'\n'))?;
+    let address = u64::from_str_radix(address, 16).ok().filter(|address| *address != 0)?;
+    Some((address, &name[..end]))
 }
 
 /// Whether `/proc/kallsyms` gives this process the functions' addresses, and not zeros.
@@ -146,6 +156,19 @@ mod tests {
     fn reason_zero(reasons: &[&str]) -> Option<String> {
         let reasons = (0..).zip(reasons.iter().map(|name| name.to_string())).collect();
         Names::new(reasons, Path::new("")).reason(0)
+    }
+
+    #[test]
+    fn only_functions_with_addresses_are_symbols() {
+        for (line, function) in [
+            ("ffffffff81000010 T ip_rcv\n", Some((0xffff_ffff_8100_0010, "ip_rcv"))),
+            ("ffffffffc0000020 t poll.isra.0\t[nic]\n", Some((0xffff_ffff_c000_0020, "poll"))),
+            ("ffffffff81000000 T __pfx_ip_rcv\n", None),
+            ("ffffffff82000000 D init_net\n", None),
+            ("0000000000000000 T ip_rcv\n", None),
+        ] {
+            assert_eq!(function_in(line), function);
+        }
     }
 
     #[test]
