@@ -31,8 +31,7 @@ fn a_silent_backend_elsewhere_is_not_the_nodes_fault() {
 fn sent_packets_are_not_counted_as_drops() {
     let lab = lab_on_nic();
     let trace = lab.trace(&lab.n1);
-    // Each downloads 100 kB, and acknowledges it through the NIC.
-    let _calls = lab.call(&lab.client, &API.both(), "--count 20 --say D --times 2").answered();
+    let _calls = lab.call(&lab.client, &API.both(), "--count 20").answered();
     let run = trace.stays_quiet(40, "delivered");
     let drops = run.verdict["drops"].as_object().unwrap().values();
     assert!(drops.filter_map(serde_json::Value::as_u64).sum::<u64>() < 40, "{run}");

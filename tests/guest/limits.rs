@@ -1,6 +1,6 @@
 //! Tables that are full, damaged packets, and machines that hide something from viptrace.
 
-use lab::{API, Namespace, Run, WEB, machine::Setting};
+use lab::{API, Namespace, Run, WEB, machine::Setting, machine::with_reasons_or};
 
 #[test]
 fn the_conntrack_table_is_full() {
@@ -58,8 +58,11 @@ fn a_peer_sends_tunnel_packets_with_bad_checksums() {
         tc filter add dev eth0 egress protocol ip u32 match ip dport 8472 0xffff action pedit munge offset 26 u16 set 0x1234");
     // Its requests, and its replies to ours.
     for (from, vip) in [(&lab.caller, lab::LOCAL), (&lab.client, WEB)] {
-        let phrases = ["192.168.50.12 (node n2)", "eth0", "UDP_CSUM", "# on n2"];
-        lab.trace(&lab.n1).finds(lab.call(from, &vip.both(), ""), "bad_checksum", &phrases);
+        let (cause, phrases): (_, &[&str]) = with_reasons_or(
+            ("bad_checksum", &["192.168.50.12 (node n2)", "eth0", "UDP_CSUM", "# on n2"]),
+            ("kernel_drop", &["eth0", "__udp4_lib_rcv"]),
+        );
+        lab.trace(&lab.n1).finds(lab.call(from, &vip.both(), ""), cause, phrases);
     }
 }
 

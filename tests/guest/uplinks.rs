@@ -18,10 +18,17 @@ fn is_judged_rightly(lab: &Lab) {
     lab.call(&lab.client, &[API.both(), WEB.both()].concat(), "").answered();
     lab.run(&lab.n1, "check").expect_end("healthy", 0);
     lab.outside.sh_both("$iptables -I INPUT -p tcp --dport 6443 -j DROP");
-    lab.trace(&lab.n1).finds(lab.call(&lab.client, &API.both(), ""), "no_reply", &["up0"]);
+    let finds = |cause: &str, phrase: &str| {
+        let run =
+            lab.trace(&lab.n1).finds(lab.call(&lab.client, &API.both(), ""), cause, &[phrase]);
+        for hops in run.flows.values().map(|flow| flow["hops"].as_array().unwrap()) {
+            let last = hops.iter().rev().take(2).map(|hop| &hop["interface"]);
+            assert_eq!(last.collect::<Vec<_>>(), ["eth0", "up0"], "{run}");
+        }
+    };
+    finds("no_reply", "n1 sent it on correctly");
     lab.edit(API, |api| api.missing_on = vec!["n1"]);
-    let calls = |lab: &Lab| lab.call(&lab.client, &API.both(), "");
-    lab.trace(&lab.n1).finds(calls(lab), "vip_not_translated", &["up0", "192.168.50.1"]);
+    finds("vip_not_translated", "the default gateway 192.168.50.1");
 }
 
 #[test]

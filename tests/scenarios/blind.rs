@@ -19,7 +19,8 @@ fn a_check_that_cannot_enter_the_pods_says_what_to_mount() {
     let run = check_under(
         &lab,
         &["--pid", "--fork", "--mount-proc"],
-        r#"mount -t tmpfs none /run; exec "$@""#,
+        // In a guest, viptrace itself is in /run.
+        r#"exec 9<"$1"; shift; mount -t tmpfs none /run; exec /proc/self/fd/9 "$@""#,
     );
     assert!(run.verdict["summary"].to_string().contains("mount the node's /run/netns"), "{run}");
     run.expect_end("unknown", 3);

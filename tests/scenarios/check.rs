@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use lab::{API, Backend, Lab, Program, Proxy, Run, Service, Vip, WEB};
+use lab::{API, Backend, Lab, Program, Proxy, Run, Service, Vip, WEB, machine::with_reasons_or};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -162,7 +162,7 @@ fn doctor_names_the_hooks_the_datapath_and_the_blind_spots() {
         } else {
             "tc hook: clsact on 6 interfaces"
         },
-        "kfree_skb, with reasons",
+        with_reasons_or("kfree_skb, with reasons", "kfree_skb, without reasons"),
         "proxy mode: nftables",
         "flannel",
         "lab_pass",

@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
-use lab::{API, Backend, Calls, LOCAL, Lab, Pod, Run, WEB, wait_for};
+use lab::{API, Backend, Calls, LOCAL, Lab, Pod, Run, WEB, machine::with_reasons_or, wait_for};
 use socket2::{Domain, Socket, Type};
 
 /// Far more than a monitor follows one by one.
@@ -97,11 +97,9 @@ fn a_flood_of_drops_is_counted_exactly_and_hides_no_other_fault() {
     });
     assert!(run.verdict["not_seen"].to_string().contains("in a flood"), "{run}");
     let run = monitor.stop();
-    assert_eq!(
-        [&run.verdict["drops"]["NETFILTER_DROP"], &run.verdict["lost"]],
-        [FLOOD, 0],
-        "{run}"
-    );
+    // Without reasons, the count has the node's other drops too.
+    let others = run.drops("NETFILTER_DROP").checked_sub(FLOOD as u64).unwrap();
+    assert!(others <= with_reasons_or(0, 200) && run.verdict["lost"] == 0, "{run}");
     assert!(count_of(&run, "firewall_drop") < FLOOD as u64 / 4, "{run}");
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use lab::{API, LOCAL, Lab, Program, Run, WEB};
+use lab::{API, LOCAL, Lab, Program, Run, WEB, machine::with_reasons_or};
 
 /// Copies a file with each of these names spelt otherwise, so that it is no longer found there.
 fn without(lab: &Lab, from: &str, names: &[&str], to: &str) {
@@ -28,7 +28,8 @@ fn assert_lacks(run: &Run, phrase: &str) {
 #[test]
 fn without_drop_reasons_or_namespace_cookies() {
     let lab = Lab::new();
-    without(&lab, "/sys/kernel/btf/vmlinux", &["skb_drop_reason", "net_cookie"], "btf");
+    let newer: &[&str] = with_reasons_or(&["skb_drop_reason", "net_cookie"], &["net_cookie"]);
+    without(&lab, "/sys/kernel/btf/vmlinux", newer, "btf");
     let run =
         lab.run(&lab.n1, &format!("check --btf btf --from netns:{}", lab.client.path().display()));
     run.expect_end("healthy", 0);
@@ -51,10 +52,8 @@ fn without_drop_reasons_or_namespace_cookies() {
     lab.n1.sh_both(
         "$ip neigh replace $(pick 10.244.1.3 fd44:1::3) lladdr 02:00:00:00:09:08 dev cni0",
     );
-    let mut trace = lab.start(&lab.n1, "trace --btf btf");
-    let _calls = lab.call(&lab.n1, &LOCAL.both(), "");
-    trace.wait_for_flows(2, "outcome", "dropped");
-    trace.stop().expect("kernel_drop", &["no reason given"]);
+    let trace = lab.start(&lab.n1, "trace --btf btf");
+    trace.finds(lab.call(&lab.n1, &LOCAL.both(), ""), "wrong_mac", &["no reason given"]);
 }
 
 #[test]

@@ -119,7 +119,7 @@ fn one_way_udp_a_late_dns_reply_and_ping() {
     lab.client.sh("ping -c1 -W1 10.96.0.80 || true");
     let run = assert_healthy(trace.wait());
     assert_eq!(run.flows.values().filter(|flow| flow["outcome"] == "sent").count(), 2);
-    assert!(run.verdict["drops"]["NO_SOCKET"].as_u64() > Some(0), "{run}");
+    assert!(run.drops("NO_SOCKET") > 0, "{run}");
 }
 
 #[test]
@@ -137,11 +137,7 @@ fn resets_at_close_duplicates_a_retransmission_and_shaping() {
         lab.call(&lab.client, &API.v4(), "").answered(),
     ];
     let run = assert_healthy(trace.wait());
-    assert!(
-        run.verdict["drops"].to_string().contains("QDISC")
-            && run.verdict["retried"]["flows"].as_u64() > Some(0),
-        "{run}"
-    );
+    assert!(run.drops("QDISC") > 0 && run.verdict["retried"]["flows"].as_u64() > Some(0), "{run}");
 }
 
 #[test]
@@ -156,7 +152,7 @@ fn flooding_multicast_and_tcpdump() {
     let _calls = ["", "--udp", "--udp --times 20"]
         .map(|how| [WEB, LOCAL].map(|vip| lab.call(&lab.client, &vip.both(), how).answered()));
     let run = assert_healthy(trace.wait());
-    assert!(run.flows.len() == 12 && run.verdict["drops"]["OTHERHOST"].as_u64() > Some(0), "{run}");
+    assert!(run.flows.len() == 12 && run.drops("OTHERHOST") > 0, "{run}");
 }
 
 #[test]
@@ -168,7 +164,7 @@ fn path_mtu_discovery_works_and_gso_packets_exceed_the_mtu() {
         .map(|vip| lab.call(&lab.client, &vip.both(), "--size 200000 --times 2").answered());
     let _datagrams = lab.call(&lab.web1, &WEB.both(), "--udp --size 1350 --times 5").answered();
     let run = assert_healthy(trace.wait());
-    assert!(run.verdict["drops"]["PKT_TOO_BIG"].as_u64() > Some(0), "{run}");
+    assert!(run.drops("PKT_TOO_BIG") > 0, "{run}");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::{
     process::{Command, Output},
 };
 
-use lab::{API, Backend, DNS, LOCAL, Lab, Run, WEB, binary, wait_for};
+use lab::{API, Backend, DNS, LOCAL, Lab, Run, WEB, binary, machine::with_reasons_or, wait_for};
 use serde_json::Value;
 
 fn report(files: &[&Path], arguments: &str) -> Output {
@@ -126,10 +126,10 @@ fn tshark_reads_the_pcapng_and_payload_is_kept_only_on_request() {
             );
             assert_eq!(packet, format!("n1 {interface} {hook} {src} {dst} {comment}"));
         }
-        assert!(
-            tshark("-Y 'frame.comment contains \"NETFILTER_DROP\"' -T fields -e ip.dst")
-                .starts_with("10.244.1.3")
-        );
+        let drop = with_reasons_or("NETFILTER_DROP", "hook=drop");
+        let dropped =
+            tshark(&format!("-Y 'frame.comment contains \"{drop}\"' -T fields -e ip.dst"));
+        assert!(dropped.starts_with("10.244.1.3"));
     }
 }
 

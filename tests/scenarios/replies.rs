@@ -2,7 +2,7 @@
 
 use std::net::UdpSocket;
 
-use lab::{DNS, LOCAL, Lab, Server, WEB};
+use lab::{DNS, LOCAL, Lab, Server, WEB, machine::with_reasons_or};
 use simple_dns::{Packet, RCODE};
 
 /// Gives the cluster's resolver answers that take three fragments.
@@ -68,7 +68,7 @@ fn a_refusal_that_the_firewall_drops_is_shown_beside_the_refusal() {
     let lab = Lab::new();
     lab.edit(WEB, |web| web.target_port = 9000);
     lab.n1.sh_both("$iptables -I FORWARD -p tcp --tcp-flags RST RST -j DROP");
-    let said = ["besides, the reset", "NETFILTER_DROP"];
+    let said = ["besides, the reset", with_reasons_or("NETFILTER_DROP", "nf_hook_slow")];
     lab.trace(&lab.n1).finds(lab.call(&lab.client, &WEB.both(), ""), "backend_refused", &said);
 }
 

@@ -1,6 +1,6 @@
 //! Routes that are missing, wrong or circular, and the settings that stop forwarding.
 
-use lab::{API, LOCAL, Lab, WEB};
+use lab::{API, LOCAL, Lab, WEB, machine::with_reasons_or};
 
 #[test]
 fn forwarding_is_off() {
@@ -187,11 +187,22 @@ fn other_drops_give_the_kernels_reason_and_function() {
     lab.client.sh("sysctl -qw net.ipv4.ip_default_ttl=1 net.ipv6.conf.eth0.hop_limit=1");
     let [policy, ttl] = [(&lab.n2, &lab.caller, LOCAL), (&lab.n1, &lab.client, API)]
         .map(|(node, pod, vip)| (lab.trace(node), lab.call(pod, &vip.both(), "")));
-    policy.0.finds(policy.1, "kernel_drop", &["XFRM_POLICY in ip_forward", "ip xfrm policy"]);
+    policy.0.finds(
+        policy.1,
+        "kernel_drop",
+        &with_reasons_or(
+            ["XFRM_POLICY in ip_forward", "ip xfrm policy"],
+            ["no reason given", "in ip_forward"],
+        ),
+    );
     ttl.0.finds(
         ttl.1,
         "kernel_drop",
-        &["IP_INHDR in ip_forward", "TTL has run out", "ip_default_ttl = 1 in pod shop/client"],
+        &[
+            with_reasons_or("IP_INHDR in ip_forward", "in ip_forward"),
+            "TTL has run out",
+            "ip_default_ttl = 1 in pod shop/client",
+        ],
     );
 }
 

@@ -34,6 +34,11 @@ pub fn has_drop_reasons() -> bool {
     kernel() >= (5, 17)
 }
 
+/// `usual` on a kernel that gives drop reasons, and otherwise `vaguer`.
+pub fn with_reasons_or<T>(usual: T, vaguer: T) -> T {
+    if has_drop_reasons() { usual } else { vaguer }
+}
+
 /// A sysctl of the whole kernel, which gets its old value back when this is dropped.
 pub struct Setting {
     path: String,

@@ -230,6 +230,13 @@ impl Run {
         self.verdict["status"].as_str().expect("a verdict")
     }
 
+    /// How many drops it counted whose reason begins so. Without reasons, that is all of them.
+    pub fn drops(&self, reason: &str) -> u64 {
+        let reason = crate::machine::with_reasons_or(reason, "NOT_SPECIFIED");
+        let counts = self.verdict["drops"].as_object().expect("a verdict").iter();
+        counts.filter(|(name, _)| name.starts_with(reason)).filter_map(|(_, it)| it.as_u64()).sum()
+    }
+
     pub fn not_seen(&self) -> String {
         self.verdict["not_seen"].to_string()
     }

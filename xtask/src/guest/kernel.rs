@@ -54,9 +54,18 @@ impl Kernel {
     pub fn lacks(self) -> &'static [Skipped] {
         const NETKIT: Skipped = ("tunnels::netkit_pods", "netkit came with Linux 6.7");
         match self {
-            Self::Linux5_10 => {
-                &[NETKIT, ("hooks::xdp_sees_arrivals_before_tc", "--xdp needs Linux 5.18")]
-            }
+            Self::Linux5_10 => &[
+                NETKIT,
+                ("hooks::xdp_sees_arrivals_before_tc", "--xdp needs Linux 5.18"),
+                (
+                    "firewall::the_first_chain_of_a_table_with_flags",
+                    "a table's owner came with Linux 5.12",
+                ),
+                (
+                    "replies::a_filter_lets_only_the_first_fragment_of_an_answer_through",
+                    "netfilter's egress hook came with Linux 5.16",
+                ),
+            ],
             Self::Linux6_1 | Self::Linux6_1OnArm64 => &[NETKIT],
             Self::Linux6_12 => &[],
         }

@@ -102,8 +102,12 @@ impl DropKind {
         let reason = drop.reason.as_deref().unwrap_or("NOT_SPECIFIED");
         let function = drop.function.as_deref().unwrap_or("");
         let begins = |text: &str, prefixes: &[&str]| prefixes.iter().any(|p| text.starts_with(p));
+        // The parts that GRO has chained to a packet are freed with it, whether or not it is dropped.
+        let is_part = function == "skb_release_data"
+            || (function == "kfree_skb_list"
+                && drop.stack.iter().take(3).any(|caller| caller == "skb_release_data"));
         match reason {
-            _ if begins(function, &HARMLESS_FUNCTIONS) => Self::Harmless,
+            _ if is_part || begins(function, &HARMLESS_FUNCTIONS) => Self::Harmless,
             _ if is_always_harmless(reason) => Self::Harmless,
             "NO_SOCKET" => Self::NoSocket,
             "NETFILTER_DROP" => Self::Netfilter(netfilter_hook(&drop.stack)),
@@ -134,6 +138,9 @@ impl DropKind {
         match function {
             "__netif_receive_skb_core" | "sch_handle_ingress" => Self::TcIngress,
             "__dev_queue_xmit" | "sch_handle_egress" => Self::TcEgress,
+            "ip_finish_output2" | "ip6_finish_output2" => Self::Neighbor,
+            // A damaged IP header ends here too, so the rule compares the frame's MAC.
+            "ip_rcv_core" | "ip6_rcv_core" => Self::OtherHost,
             // A repeated SYN is freed here too, so this alone does not prove a refusal.
             "tcp_v4_rcv" | "tcp_v6_rcv" => Self::NoSocket,
             "kfree_skb_list" if stack.iter().take(3).any(|caller| caller == "__dev_queue_xmit") => {
@@ -239,6 +246,13 @@ mod tests {
         ] {
             assert!(kind(Some("NOT_SPECIFIED"), stack).is_fatal(), "{stack}");
         }
+    }
+
+    #[test]
+    fn a_part_that_is_freed_with_its_packet_is_no_drop() {
+        let stack = "skb_release_data __kfree_skb tcp_recvmsg";
+        assert_eq!(kind(Some("NOT_SPECIFIED"), stack), DropKind::Harmless);
+        assert_eq!(kind(None, &format!("kfree_skb_list {stack}")), DropKind::Harmless);
     }
 
     #[test]
