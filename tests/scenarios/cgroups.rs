@@ -1,6 +1,6 @@
-//! The cgroup hooks never keep another program from attaching, or from running.
+//! The cgroup hooks make way for the programs above them, and say what that costs.
 
-use std::path::PathBuf;
+use std::{fs, path::PathBuf};
 
 use lab::{
     AttachMode, Balancer, Lab, WEB, effective_programs,
@@ -98,4 +98,17 @@ fn without_links_it_goes_on_without_the_cgroup_hook() {
     run.expect("vip_not_translated", &[WEB.0]);
     assert!(run.not_seen().contains("this kernel has no BPF links"), "{run}");
     assert_eq!(run_for_pods(&lab), [""; 0]);
+}
+
+#[test]
+fn a_watched_cgroup_that_is_made_again_is_hooked_again() {
+    let mut lab = Lab::new();
+    let watched = lab.watch_a_new_cgroup();
+    let trace = lab.trace(&lab.n1);
+    fs::remove_dir(&watched).unwrap();
+    let says_so = || trace.recorded_so_far().not_seen().contains("cannot list the programs on");
+    wait_for("the blind spot", says_so);
+    fs::create_dir(&watched).unwrap();
+    wait_for("the hooks to come back", || effective_programs(&watched).len() == 2);
+    trace.stop();
 }

@@ -3,6 +3,7 @@
 use std::net::UdpSocket;
 
 use lab::{DNS, LOCAL, Lab, Server, WEB, machine::with_reasons_or};
+use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
 use simple_dns::{Packet, RCODE};
 
 /// Gives the cluster's resolver answers that take three fragments.
@@ -96,6 +97,32 @@ fn udp_is_not_one_way_if_its_answer_comes_from_another_port_and_is_lost() {
     let (trace, calls) = (lab.trace(&lab.n1), lab.call(&lab.client, &LOCAL.both(), "--udp"));
     answer_both();
     trace.finds(calls, "firewall_drop", &["drops replies from shop/local", "--sport 9001"]);
+}
+
+#[test]
+fn a_page_that_is_used_again_does_not_tie_a_drop_to_the_flow_before() {
+    let lab = Lab::new();
+    lab.client.sh_both("$iptables -I OUTPUT -p udp --dport 9 -j DROP");
+    // That frees the first packet's page before its `sendto()` returns.
+    lab.n2.sh_both("$iptables -t raw -I PREROUTING -p udp --dport 8080 -j DROP");
+    lab.call(&lab.client, &WEB.both(), "").answered();
+    let trace = lab.trace(&lab.n1);
+    let _sockets = lab.client.enter(|| {
+        WEB.both().map(|vip| {
+            let any = if vip.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
+            let socket = UdpSocket::bind(any).unwrap();
+            setsockopt(&socket, UdpGsoSegment, &1200).unwrap();
+            socket.send_to(b"question", vip).unwrap();
+            socket.send_to(b"question", (vip.ip(), 9)).unwrap_err();
+            socket
+        })
+    });
+    let run = trace.stop();
+    assert_eq!(run.flows.len(), 4, "{run}");
+    for flow in run.flows.values() {
+        let was_dropped = flow["dst"].as_str().unwrap().ends_with(":9");
+        assert_eq!(flow.to_string().contains("NETFILTER_DROP"), was_dropped, "{run}");
+    }
 }
 
 #[test]

@@ -59,7 +59,9 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        let _ = fs::remove_dir(self.path.join("pods")).and_then(|()| fs::remove_dir(&self.path));
+        for path in [self.path.join("pods"), self.path.join("new"), self.path.clone()] {
+            let _ = fs::remove_dir(path);
+        }
     }
 }
 

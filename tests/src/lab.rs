@@ -144,6 +144,13 @@ impl Lab {
         self.cgroup.path.clone()
     }
 
+    /// Has viptrace watch a new, empty cgroup inside the lab's, and gives it.
+    pub fn watch_a_new_cgroup(&mut self) -> PathBuf {
+        self.cgroup.watched = self.cgroup().join("new");
+        std::fs::create_dir(&self.cgroup.watched).expect("the lab runs as root");
+        self.cgroup.watched.clone()
+    }
+
     /// Has viptrace watch its clients from below a cgroup that it does not attach to, and gives that
     /// cgroup. In a guest it is the real root, and elsewhere the lab's own.
     pub fn watch_below_a_root(&mut self) -> PathBuf {

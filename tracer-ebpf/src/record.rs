@@ -93,6 +93,13 @@ pub mod stage {
     pub const AT_NIC: u64 = 2;
 }
 
+/// Whose packets have been sent, of those that one address frees.
+pub mod sent_by {
+    pub const ANY_DEVICE: u8 = 1;
+    /// The address is in a helper that all drivers call, so a bond's drops are freed there too.
+    pub const NICS: u8 = 2;
+}
+
 /// A `connect()` or `sendmsg()` call, with the address that the application gave.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]

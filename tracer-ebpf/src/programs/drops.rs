@@ -58,6 +58,12 @@ fn read_packet(skb: KernelPtr, packet: &mut Packet) -> bool {
         && packet.headers_len() as usize <= bytes.len
 }
 
+#[inline(always)]
+fn has_same_destination(one: &Packet, other: &Packet) -> bool {
+    let [[a, b], [c, d]]: [[u64; 2]; 2] = zerocopy::transmute!([one.tuple.dst, other.tuple.dst]);
+    (a ^ c) | (b ^ d) | u64::from(one.tuple.dst_port ^ other.tuple.dst_port) == 0
+}
+
 /// Completes a packet that is not all in the skb's linear part. `has_headers` says whether its
 /// headers are. Returns whether they are known now.
 #[inline(never)]
@@ -68,7 +74,12 @@ fn complete_paged(skb: KernelPtr, packet: &mut Packet, has_headers: bool) -> boo
     {
         return has_headers;
     }
-    match paged::find(skb) {
+    // A packet that arrived by no interface may have passed no tc hook. Its page may then still
+    // stand for its sender's last packet.
+    let arrived_by: u32 = member!(skb, skb_iif);
+    let is_same =
+        |seen: &&Packet| arrived_by != 0 || !has_headers || has_same_destination(seen, packet);
+    match paged::find(skb).filter(is_same) {
         // NAT may have changed the headers since the tc hook.
         Some(seen) if has_headers => (packet.key, packet.head) = (seen.key, seen.head),
         Some(seen) => *packet = *seen,
@@ -140,11 +151,11 @@ fn reason(ctx: &RawTracePointContext) -> u32 {
 #[inline(always)]
 fn observe(ctx: &RawTracePointContext) -> Option<()> {
     let has_reason = reason(ctx) != setting!(unspecified_reason);
-    if !has_reason && sites::frees_sent_packets(ctx) {
-        return None;
-    }
     let skb = KernelPtr(ctx.arg(0));
     let device: KernelPtr = member!(skb, skb_dev);
+    if !has_reason && sites::frees_sent_packet(ctx, device) {
+        return None;
+    }
     let socket = || -> KernelPtr { member!(skb, skb_sk) };
     // The device may be null or scratch data. Then the socket gives the namespace.
     // Null is tested first, because a read that faults is slow.

@@ -7,21 +7,33 @@ use aya_ebpf::{
     EbpfContext, helpers::generated::bpf_get_stack, macros::map, maps::HashMap,
     programs::RawTracePointContext,
 };
-use tracer_ebpf::record::{Site, stage};
+use tracer_ebpf::record::{Site, sent_by, stage};
 use zerocopy::FromZeros;
 
-use crate::kernel::{KernelPtr, member};
+use crate::{
+    kernel::{KernelPtr, member},
+    maps::copied,
+};
 
 #[map]
 static SITES: HashMap<u64, Site> = HashMap::with_max_entries(512, 0);
 
-/// The addresses that free sent packets.
+/// The addresses that free sent packets, each with a [`sent_by`].
 #[map]
 static SENT: HashMap<u64, u8> = HashMap::with_max_entries(64, 0);
 
+/// Returns whether the tracepoint is called where this device's sent packets are freed.
 #[inline(always)]
-pub fn frees_sent_packets(ctx: &RawTracePointContext) -> bool {
-    SENT.get_ptr(ctx.arg::<u64>(1)).is_some()
+pub fn frees_sent_packet(ctx: &RawTracePointContext, device: KernelPtr) -> bool {
+    copied(SENT.get_ptr(ctx.arg::<u64>(1)))
+        .is_some_and(|devices| devices == sent_by::ANY_DEVICE || is_nic(device))
+}
+
+#[inline(always)]
+fn is_nic(device: KernelPtr) -> bool {
+    // Every kind of virtual device has these operations.
+    let link_ops: u64 = member!(device, dev_link_ops);
+    link_ops == 0
 }
 
 /// Returns the [`stage`] of an skb that has no drop reason. `device` is null if it has none.
@@ -33,9 +45,7 @@ pub fn stage_of(skb: KernelPtr, device: KernelPtr) -> u64 {
         return stage::OTHER;
     }
     let (head, data): (u64, u64) = (member!(skb, skb_head), member!(skb, skb_data));
-    // Every kind of virtual device has these operations.
-    let link_ops: u64 = member!(device, dev_link_ops);
-    if link_ops == 0 && data < head + u64::from(network) { stage::AT_NIC } else { stage::ROUTED }
+    if is_nic(device) && data < head + u64::from(network) { stage::AT_NIC } else { stage::ROUTED }
 }
 
 /// Fills in the place of the tracepoint's call.

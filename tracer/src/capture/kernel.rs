@@ -82,17 +82,17 @@ impl Features {
         let (reasons, cost) = match self.reasons {
             Reasons::None => (
                 Some(format!("why the kernel drops a packet, since it gives no reasons: {VAGUER}")),
-                "every drop, even a firewall's, is an uncertain kernel_drop",
+                "every drop, even a firewall's, is an uncertain kernel_drop, and some NICs' sent packets look dropped",
             ),
             Reasons::Few => (
                 Some(format!(
                     "why the kernel drops some packets, since it gives only a few reasons: {VAGUER}"
                 )),
-                "a drop that has no reason is an uncertain kernel_drop",
+                "a drop that has no reason is an uncertain kernel_drop, and some NICs' sent packets look dropped",
             ),
             Reasons::Most => (
                 None,
-                "a firewall's hook is unknown, a drop that has no reason is an uncertain kernel_drop, and a packet that a NIC's driver drops counts as sent",
+                "a firewall's hook is unknown, a drop that has no reason is an uncertain kernel_drop, and a packet that a NIC's driver or queue drops without a reason counts as sent",
             ),
         };
         let functions = (!self.shows_addresses).then(|| {

@@ -12,7 +12,7 @@ use aya::{
     maps::{self, MapData},
 };
 use tracer_core::is_completed_transmission;
-use tracer_ebpf::record::{Site, stage};
+use tracer_ebpf::record::{Site, sent_by, stage};
 use zerocopy::FromBytes;
 
 use super::{kernel::Reasons, names::Names, take_map};
@@ -35,15 +35,19 @@ impl SentPackets {
     /// Returns whether a packet that was freed at `site` had been sent. If so, it has the drop hook
     /// ignore that place.
     pub fn learn(&mut self, site: &Site, names: &Names) -> bool {
+        let function = names.function(site.location);
         let is_sent = site.stage != stage::OTHER
-            && match names.function(site.location) {
-                Some(function) => is_completed_transmission(&function, &names.stack(&site.stack)),
+            && match &function {
+                Some(function) => is_completed_transmission(function, &names.stack(&site.stack)),
                 // Without names, the last step that has a reason is all that there is to go by.
                 None => site.stage == stage::AT_NIC && names.coverage == Reasons::Most,
             };
         if is_sent && self.known.insert(site.location, true) != Some(true) {
+            // A kernel with frame pointers gives the helper's address, and not its caller's.
+            let is_helper = function.is_some_and(|name| name.contains("kfree_skb"));
+            let devices = if is_helper { sent_by::NICS } else { sent_by::ANY_DEVICE };
             // If the map is full, each of those packets is sorted out here instead.
-            drop(self.ignored.insert(site.location, 1, 0));
+            drop(self.ignored.insert(site.location, devices, 0));
         }
         is_sent
     }

@@ -46,9 +46,7 @@ impl CgroupHooks {
         let ((running, stopped), shared) = (mpsc::channel(), blind_spots.clone());
         let thread = thread::Builder::new().name("viptrace".into()).spawn(move || {
             while stopped.recv_timeout(REVIEW_EVERY) == Err(RecvTimeoutError::Timeout) {
-                if let Err(error) = tree.review() {
-                    tracing::info!("{error:#}");
-                }
+                tree.review();
                 let sentences = tree.blind_spots();
                 *shared.lock().expect("no holder of this lock panics") = sentences;
             }

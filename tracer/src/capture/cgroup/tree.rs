@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::Ebpf;
 use itertools::Itertools;
 use strum::VariantArray;
@@ -48,6 +48,8 @@ pub struct Tree {
     child_programs: Programs,
     /// The hooks that are left to another program, each with that program and its name.
     withdrawn: BTreeMap<CgroupHook, (Exclusive, String)>,
+    /// Why the other programs could not be read at the last review.
+    unreadable: Option<String>,
     /// The names of the processes that are in the root itself, and when they were read.
     residents: Option<(Vec<String>, Instant)>,
 }
@@ -69,9 +71,13 @@ impl Tree {
             children: BTreeMap::new(),
             child_programs,
             withdrawn: BTreeMap::new(),
+            unreadable: None,
             residents: None,
         };
-        tree.review()?;
+        tree.review();
+        if let Some(why) = tree.unreadable {
+            anyhow::bail!(why);
+        }
         let has_none = tree.highest().all(|hooked| hooked.links.is_empty());
         let error = tree.highest().find_map(|hooked| hooked.error.as_ref());
         match error {
@@ -92,10 +98,13 @@ impl Tree {
     }
 
     /// Withdraws the hooks that would displace another program, and attaches all others.
-    pub fn review(&mut self) -> Result<()> {
-        let reviewed = self.find_exclusive_programs();
+    pub fn review(&mut self) {
+        self.unreadable = self
+            .find_exclusive_programs()
+            .err()
+            .map(|error| format!("cannot list the programs on {}: {error}", self.path.display()));
         // If the other programs cannot be read, any hook may be in their way.
-        let wanted = if reviewed.is_ok() { self.wanted() } else { Vec::new() };
+        let wanted = if self.unreadable.is_none() { self.wanted() } else { Vec::new() };
         for hooked in self.children.values_mut() {
             hooked.withdraw_all_but(&wanted);
         }
@@ -115,10 +124,13 @@ impl Tree {
         if self.top.is_none() && self.residents.as_ref().is_none_or(is_old) {
             self.residents = Some((cgroups::residents(&self.path), Instant::now()));
         }
-        reviewed.with_context(|| format!("cannot list the programs on {}", self.path.display()))
     }
 
     fn find_exclusive_programs(&mut self) -> io::Result<()> {
+        if self.unreadable.is_some() {
+            // The cgroup may have been removed and made again.
+            self.ancestors = Ancestors::of(&self.path)?;
+        }
         for hook in CgroupHook::VARIANTS {
             match self.ancestors.exclusive_program(*hook)? {
                 None => drop(self.withdrawn.remove(hook)),
@@ -162,7 +174,8 @@ impl Tree {
         let in_root = (!names.is_empty()).then(|| {
             format!("the calls of processes that are in the root cgroup itself, such as {names}: only its children are hooked")
         });
-        withdrawn.chain(refused).chain(in_root).collect()
+        let unreadable = self.unreadable.iter().map(|why| format!("{MISSED}: {why}"));
+        unreadable.chain(withdrawn).chain(refused).chain(in_root).collect()
     }
 }
 
