@@ -65,6 +65,7 @@ pub fn keep(ctx: &RawTracePointContext, stage: u64) {
         let site = &mut Site::new_zeroed();
         read(ctx, stage, site);
         // If the map is full, the place counts as one that drops.
+        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy needs too much stack")]
         let _ = SITES.insert(location, &*site, 0);
     }
 }
