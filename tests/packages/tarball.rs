@@ -11,7 +11,9 @@ use lab::{
 fn the_checksums_cover_every_package() {
     let mut check = Command::new("sha256sum");
     let said = succeed(check.args(["-c", "SHA256SUMS"]).current_dir(packages::folder()));
-    let packages = packages::folder().read_dir().unwrap().count() - 1;
+    let files = packages::folder().read_dir().unwrap().flatten();
+    let packages = files.filter(|it| it.file_name().as_encoded_bytes().starts_with(b"viptrace"));
+    let packages = packages.count();
     assert!(packages >= 3 && said.matches(": OK").count() == packages, "{said}");
 }
 
