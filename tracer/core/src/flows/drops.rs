@@ -78,6 +78,16 @@ pub fn is_completed_transmission(function: &str, stack: &[String]) -> bool {
     inner.any(|name| DRIVER_CALLERS.contains(&name))
 }
 
+/// Whether a packet was dropped because no entry could be made for its next hop.
+pub fn got_no_neighbor_entry(drop: &Drop) -> bool {
+    match drop.reason.as_deref() {
+        None | Some("NOT_SPECIFIED") => {
+            matches!(drop.function.as_deref(), Some("ip_finish_output2" | "ip6_finish_output2"))
+        }
+        Some(reason) => reason == "NEIGH_CREATEFAIL",
+    }
+}
+
 /// Whether a queueing discipline gives this reason.
 fn is_of_queue(reason: &str) -> bool {
     ["QDISC_", "FQ_", "CAKE_", "DUALPI2_"].iter().any(|prefix| reason.starts_with(prefix))
@@ -123,7 +133,7 @@ impl DropKind {
             "PKT_TOO_BIG" => Self::TooBig,
             "IP_OUTNOROUTES" => Self::NoOutputRoute,
             "TCP_LISTEN_OVERFLOW" => Self::ListenOverflow,
-            _ if reason.starts_with("NEIGH_") => Self::Neighbor,
+            _ if reason.starts_with("NEIGH_") || got_no_neighbor_entry(drop) => Self::Neighbor,
             _ if is_of_queue(reason) => Self::Queue,
             "NOT_SPECIFIED" if is_completed_transmission(function, &drop.stack) => Self::Harmless,
             "NOT_SPECIFIED" if drop.reason.is_none() => Self::on_old_kernel(function, &drop.stack),
@@ -138,7 +148,6 @@ impl DropKind {
         match function {
             "__netif_receive_skb_core" | "sch_handle_ingress" => Self::TcIngress,
             "__dev_queue_xmit" | "sch_handle_egress" => Self::TcEgress,
-            "ip_finish_output2" | "ip6_finish_output2" => Self::Neighbor,
             // A damaged IP header ends here too, so the rule compares the frame's MAC.
             "ip_rcv_core" | "ip6_rcv_core" => Self::OtherHost,
             // A repeated SYN is freed here too, so this alone does not prove a refusal.

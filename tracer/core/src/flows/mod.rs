@@ -12,7 +12,7 @@ mod retarget;
 mod stall;
 mod table;
 
-pub use drops::{DropKind, is_always_harmless, is_completed_transmission};
+pub use drops::{DropKind, got_no_neighbor_entry, is_always_harmless, is_completed_transmission};
 pub use flow::{Client, Flow, Interest};
 pub use lifetime::EXAMPLE_LIFETIME;
 pub use path::{Direction, Hop, Path};

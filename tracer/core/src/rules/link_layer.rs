@@ -12,7 +12,7 @@ use crate::{
             NextHop, Receiver, WrongMac,
         },
     },
-    flows::{DropKind, Failure, Path},
+    flows::{DropKind, Failure, Path, got_no_neighbor_entry},
     model::{
         host::Role,
         query::{NeighborOf, Setting},
@@ -111,9 +111,7 @@ pub fn neighbor_failed(case: &Case<'_>) -> RuleResult {
     let route = route.filter(|_| place.is_node()).map(|route| case.named_route(route));
     let next_hop = NextHop { address, place, link };
     match loss {
-        Some(loss) if loss.drop.reason.as_deref() == Some("NEIGH_CREATEFAIL") => {
-            table_is_full(case, loss, next_hop)
-        }
+        Some(loss) if got_no_neighbor_entry(loss.drop) => table_is_full(case, loss, next_hop),
         _ => {
             let peer = case.world.cluster.nodes().find(|node| node.addresses.contains(&address));
             Ok(Diagnosis::of(NeighborSilent {
