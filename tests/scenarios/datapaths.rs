@@ -85,7 +85,7 @@ fn a_tc_program_drops() {
 
 #[test]
 fn an_xdp_program_drops() {
-    let lab = Lab::new();
+    let lab = Lab::on_veths();
     for native in [false, true] {
         let _program = Program::xdp_drop(&lab.n1, "eth0", native, Backend::host(11).ips);
         lab.trace(&lab.n1).finds(

@@ -48,6 +48,9 @@ fn without_drop_reasons_or_namespace_cookies() {
     let policy = Program::tc(&lab.n1, "cil_from_container", "veth2 in", WEB.ips());
     names(WEB, "policy_drop", "cil_from_contai");
     drop(policy);
+    let filter = Program::cgroup_drop(&lab.cgroup().join("pods"), WEB.ips());
+    names(WEB, "bpf_drop", "lab_skb_drop");
+    drop(filter);
     lab.web1.sh("ip link set eth0 address 02:00:00:00:09:09");
     lab.n1.sh_both(
         "$ip neigh replace $(pick 10.244.1.3 fd44:1::3) lladdr 02:00:00:00:09:08 dev cni0",

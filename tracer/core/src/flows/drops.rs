@@ -165,6 +165,7 @@ impl DropKind {
             "nf_reinject" | "nfqnl_reinject" => Self::Netfilter(None),
             "arp_error_report" | "ndisc_error_report" => Self::Neighbor,
             "__udp4_lib_rcv" | "__udp6_lib_rcv" => Self::NoSocket,
+            "ip_finish_output" | "ip6_finish_output" => Self::CgroupEgress,
             "veth_poll" => Self::Xdp,
             // CoDel drops a packet as it takes it from the queue.
             "drop_func" => Self::Queue,

@@ -68,8 +68,10 @@ impl Hop {
             && pod.is_some_and(|pod| {
                 !pod.has_guest && !pod.addresses.is_empty() && !pod.addresses.contains(&dst)
             });
+        // What a pod sends is not addressed to it either, and is no copy.
+        let came_into_pod = pod_netns.is_some() && seen.arrived_by.is_some();
         match dropped {
-            Some(DropKind::OtherHost | DropKind::Other) if pod_netns.is_some() && flooded => {
+            Some(DropKind::OtherHost | DropKind::Other) if came_into_pod && flooded => {
                 dropped = Some(DropKind::Harmless)
             }
             // The tunnel's port has no socket, so the packet never reached its backend.

@@ -154,13 +154,15 @@ impl Node {
     pub fn see_packet(&mut self, point: Point, link: IfIndex, packet: Packet) {
         self.now = self.now + Duration::from_micros(1);
         let (time, link) = (self.now, Some(link));
+        let is_in_sender = matches!(&point, Point::Drop(drop) if drop.netns.0 == u64::from(POD.0))
+            && packet.tuple.src.ip() == std::net::IpAddr::from(CLIENT);
         self.observe(Observation::Packet(Sighting {
             time,
             point,
             link,
             packet,
             socket: None,
-            arrived_by: Some(POD),
+            arrived_by: (!is_in_sender).then_some(POD),
             mark: 0,
             frame: None,
             bytes: None,

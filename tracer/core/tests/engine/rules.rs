@@ -3,8 +3,8 @@
 use tracer_core::model::{
     cause::{Cause, Scope},
     host::Link,
-    net::IfIndex,
-    packet::{Kind, Point},
+    net::{IfIndex, NetnsId},
+    packet::{Drop, Kind, Point},
     query::{Answer, Query},
 };
 
@@ -63,6 +63,15 @@ fn the_next_command_is_for_the_datapath_that_translates_services() {
         let node = links.iter().zip(10..).fold(Node::with_service(), add);
         node.sent(VIP).finds(Cause::VipNotTranslated, &[command]);
     }
+}
+
+#[test]
+fn a_drop_of_what_a_bridged_pod_sends_is_not_taken_for_a_flooded_copy() {
+    let mut node = Node::with_service().bridged();
+    let (netns, reason) = (NetnsId(POD.0.into()), Some("XFRM_POLICY".into()));
+    let drop = Drop { netns, reason, function: None, stack: vec![], segment_size: None };
+    node.see(Point::Drop(drop.into()), POD, Kind::Syn, 1, tuple(Kind::Syn, PORT, VIP));
+    node.finds(Cause::KernelDrop, &["XFRM_POLICY"]);
 }
 
 #[test]
