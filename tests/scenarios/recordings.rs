@@ -126,7 +126,7 @@ fn tshark_reads_the_pcapng_and_payload_is_kept_only_on_request() {
             );
             assert_eq!(packet, format!("n1 {interface} {hook} {src} {dst} {comment}"));
         }
-        let drop = with_reasons_or("NETFILTER_DROP", "hook=drop");
+        let drop = with_reasons_or("NETFILTER_DROP", "function=nf_hook_slow");
         let dropped =
             tshark(&format!("-Y 'frame.comment contains \"{drop}\"' -T fields -e ip.dst"));
         assert!(dropped.starts_with("10.244.1.3"));

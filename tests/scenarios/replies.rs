@@ -121,7 +121,7 @@ fn a_page_that_is_used_again_does_not_tie_a_drop_to_the_flow_before() {
     assert_eq!(run.flows.len(), 4, "{run}");
     for flow in run.flows.values() {
         let was_dropped = flow["dst"].as_str().unwrap().ends_with(":9");
-        assert_eq!(flow.to_string().contains("NETFILTER_DROP"), was_dropped, "{run}");
+        assert_eq!(flow["drop"].is_object(), was_dropped, "{run}");
     }
 }
 

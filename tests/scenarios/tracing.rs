@@ -133,7 +133,7 @@ fn a_backend_on_the_hosts_own_network_is_named() {
 
 #[test]
 fn an_idle_node_is_unknown_and_other_namespaces_never_show() {
-    let (lab, other) = (Lab::new(), Lab::new());
+    let (lab, other) = (Lab::new(), Lab::on_veths());
     other.n1.sh("iptables -P FORWARD DROP");
     let trace = lab.start(&lab.n1, "trace --duration 3s");
     // The other lab has the same addresses, and its client is even in this lab's cgroup.

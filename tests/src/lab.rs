@@ -82,8 +82,8 @@ impl Lab {
         Self::build(proxy, crate::nic::take())
     }
 
-    /// A lab that does not use a guest's NICs, which cannot be unplugged or deleted, and may lack
-    /// native XDP.
+    /// A lab that does not use a guest's NICs. They serve one lab at a time, cannot be unplugged or
+    /// deleted, and may lack native XDP.
     pub fn on_veths() -> Self {
         Self::build(Proxy::Iptables, None)
     }

@@ -82,6 +82,8 @@ impl<W: Write> Pcapng<W> {
             owner.service.as_ref().map(|service| format!("service={service}")),
             Some(format!("hook={hook}")),
             drop.and_then(|drop| drop.reason.as_ref()).map(|reason| format!("reason={reason}")),
+            (drop.filter(|drop| drop.reason.is_none()).and_then(|drop| drop.function.as_ref()))
+                .map(|function| format!("function={function}")),
             self.causes.0.get(&owner.flow).map(|cause| format!("cause={cause}")),
         ];
         let block = EnhancedPacketBlock {

@@ -88,6 +88,11 @@ pub fn got_no_neighbor_entry(drop: &Drop) -> bool {
     }
 }
 
+/// The function that called `function`. A stack may begin with frames of the tracepoint itself.
+fn caller_of<'a>(function: &str, stack: &'a [String]) -> Option<&'a str> {
+    stack.iter().skip_while(|frame| *frame != function).nth(1).map(String::as_str)
+}
+
 /// Whether a queueing discipline gives this reason.
 fn is_of_queue(reason: &str) -> bool {
     ["QDISC_", "FQ_", "CAKE_", "DUALPI2_"].iter().any(|prefix| reason.starts_with(prefix))
@@ -115,7 +120,7 @@ impl DropKind {
         // The parts that GRO has chained to a packet are freed with it, whether or not it is dropped.
         let is_part = function == "skb_release_data"
             || (function == "kfree_skb_list"
-                && drop.stack.iter().take(3).any(|caller| caller == "skb_release_data"));
+                && caller_of(function, &drop.stack) == Some("skb_release_data"));
         match reason {
             _ if is_part || begins(function, &HARMLESS_FUNCTIONS) => Self::Harmless,
             _ if is_always_harmless(reason) => Self::Harmless,
@@ -152,7 +157,7 @@ impl DropKind {
             "ip_rcv_core" | "ip6_rcv_core" => Self::OtherHost,
             // A repeated SYN is freed here too, so this alone does not prove a refusal.
             "tcp_v4_rcv" | "tcp_v6_rcv" => Self::NoSocket,
-            "kfree_skb_list" if stack.iter().take(3).any(|caller| caller == "__dev_queue_xmit") => {
+            "kfree_skb_list" if caller_of(function, stack) == Some("__dev_queue_xmit") => {
                 Self::Queue
             }
             _ => Self::without_reason(function, stack),
@@ -263,6 +268,13 @@ mod tests {
         let stack = "skb_release_data __kfree_skb tcp_recvmsg";
         assert_eq!(kind(Some("NOT_SPECIFIED"), stack), DropKind::Harmless);
         assert_eq!(kind(None, &format!("kfree_skb_list {stack}")), DropKind::Harmless);
+    }
+
+    #[test]
+    fn frames_above_the_dropping_function_change_nothing() {
+        let stack = "a b kfree_skb kfree_skb_list __dev_queue_xmit".split(' ').map(Into::into);
+        let stack: Vec<String> = stack.collect();
+        assert_eq!(DropKind::on_old_kernel("kfree_skb_list", &stack), DropKind::Queue);
     }
 
     #[test]
