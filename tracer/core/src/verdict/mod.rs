@@ -97,6 +97,10 @@ impl Tally {
         let mut not_seen: Vec<String> =
             blind.chain(origin.iter().flat_map(|origin| &origin.gaps)).cloned().collect();
         not_seen.extend(unjudged(world));
+        let node = world.cluster.node(&world.run.node);
+        not_seen.extend(world.uplinks.unused_ipv6(&world.host, node).map(|ip| {
+            format!("the Node lists {ip}, but the node has no IPv6 address or route, so only IPv4 is judged")
+        }));
         not_seen.extend(self.health.doubts());
         if self.pending > 0 {
             not_seen.push(format!("{} flows had no outcome yet when the run ended", self.pending));

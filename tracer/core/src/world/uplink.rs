@@ -77,6 +77,17 @@ impl Uplinks {
         })
     }
 
+    /// The Node's IPv6 address, on a node that has had no IPv6 at all and works by IPv4. A cloud
+    /// lists the address that it gave a machine, even if that was booted with `ipv6.disable=1`.
+    pub fn unused_ipv6(&self, host: &Host, node: Option<&Node>) -> Option<IpAddr> {
+        let addresses = &node?.addresses;
+        let listed = addresses.iter().copied().find(IpAddr::is_ipv6)?;
+        let has_ipv6 = self.known.contains_key(&Family::V6)
+            || host.addresses.iter().any(|address| address.net.addr().is_ipv6())
+            || host.routes.iter().any(|route| route.family() == Family::V6);
+        (!has_ipv6 && addresses.iter().any(IpAddr::is_ipv4)).then_some(listed)
+    }
+
     fn fault(&mut self, host: &Host, node: Option<&Node>, family: Family) -> Option<UplinkFault> {
         let in_family = |net: &IpNet| Family::of(net.addr()) == family;
         let own: Vec<IpNet> = node
@@ -88,7 +99,9 @@ impl Uplinks {
         let unused = |node: &Node| {
             !node.addresses.is_empty() && own.is_empty() && !node.pod_cidrs.iter().any(in_family)
         };
-        if node.is_some_and(unused) {
+        if node.is_some_and(unused)
+            || family == Family::V6 && self.unused_ipv6(host, node).is_some()
+        {
             return None;
         }
         let holder =

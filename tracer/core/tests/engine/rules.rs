@@ -2,15 +2,17 @@
 
 use tracer_core::model::{
     cause::{Cause, Scope},
-    host::Link,
+    cluster::{self, ClusterState},
+    host::{Address, HostChange, HostItem, Link},
     net::{IfIndex, NetnsId},
+    observation::Observation,
     packet::{Drop, Kind, Point},
     query::{Answer, Query},
 };
 
 use crate::{
     builder::{PORT, api},
-    node::{BACKEND, Node, POD, VIP, tuple},
+    node::{BACKEND, Node, POD, UPLINK, VIP, tuple},
 };
 
 const FORWARD: &[&str] = &["nf_hook_slow", "ip_forward"];
@@ -114,4 +116,29 @@ fn a_ruleset_that_could_not_be_read_is_not_blamed_on_missing_tools() {
         .answer(|_| true, Answer::Unavailable("no answer in time".into()))
         .dropped(BACKEND, "NETFILTER_DROP", FORWARD)
         .finds(Cause::FirewallDrop, &["the ruleset could not be read: no answer in time"]);
+}
+
+#[test]
+fn the_nodes_ipv6_address_is_missed_only_where_ipv6_is_in_use() {
+    for uses_ipv6 in [false, true] {
+        let mut node = Node::new();
+        let mut held = vec!["192.0.2.11/24"];
+        held.extend(uses_ipv6.then_some("fd44:1::1/64"));
+        let address =
+            |net: &&str| HostItem::Address(Address { net: net.parse().unwrap(), link: UPLINK });
+        let added = held.iter().map(address).collect();
+        node.observe(Observation::Host(HostChange { added, ..HostChange::default() }));
+        let addresses = ["192.0.2.11", "fd50::11"].map(|ip| ip.parse().unwrap()).into();
+        let nodes =
+            Some(vec![cluster::Node { name: "n1".into(), addresses, pod_cidrs: Vec::new() }]);
+        node.observe(Observation::Cluster(Box::new(ClusterState {
+            nodes,
+            ..ClusterState::default()
+        })));
+        node.wait(3000);
+        let verdict = node.end();
+        let is_down = verdict.findings.iter().any(|finding| finding.cause == Cause::UplinkDown);
+        let is_said = verdict.not_seen.iter().any(|text| text.contains("only IPv4 is judged"));
+        assert_eq!((is_down, is_said), (uses_ipv6, !uses_ipv6), "{verdict:?}");
+    }
 }
