@@ -30,11 +30,18 @@ fn a_silent_backend_elsewhere_is_not_the_nodes_fault() {
 #[test]
 fn sent_packets_are_not_counted_as_drops() {
     let lab = lab_on_nic();
-    let trace = lab.trace(&lab.n1);
-    let _calls = lab.call(&lab.client, &API.both(), "--count 20").answered();
-    let run = trace.stays_quiet(40, "delivered");
-    let drops = run.verdict["drops"].as_object().unwrap().values();
-    assert!(drops.filter_map(serde_json::Value::as_u64).sum::<u64>() < 40, "{run}");
+    // Over UDP, because the end of a TCP connection frees packets with no reason on any link. So
+    // does other work on an old kernel, however little is sent.
+    let [few, many] = [1, 50].map(|count| {
+        let trace = lab.trace(&lab.n1);
+        let _calls =
+            lab.call(&lab.client, &WEB.both(), &format!("--udp --count {count}")).answered();
+        let run = trace.stays_quiet(2 * count, "delivered");
+        let drops = run.verdict["drops"].as_object().unwrap().values();
+        drops.filter_map(serde_json::Value::as_u64).sum::<u64>()
+    });
+    println!("{few} drops with 2 datagrams, and {many} with 100");
+    assert!(many < few + 20);
 }
 
 #[test]
