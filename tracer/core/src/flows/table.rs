@@ -201,7 +201,16 @@ impl Flows {
             self.calls.insert(call.socket, call);
             return None;
         }
+        // Both of a hook's programs report a call if another processor takes the socket's slot
+        // in the kernel's table between them.
+        let is_same = |first: &Call| first.dst == call.dst && call.time - first.time < PATIENCE;
         let socket = call.socket;
+        let unopened = self.on_socket(socket).filter(|flow| flow.opened.is_none());
+        if unopened
+            .is_some_and(|flow| flow.paths.is_empty() && flow.call.as_ref().is_some_and(is_same))
+        {
+            return None;
+        }
         self.open_call(call, world).inspect(|id| self.by_socket.insert(socket, *id))
     }
 

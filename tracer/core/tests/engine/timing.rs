@@ -11,8 +11,8 @@ use tracer_core::{
         cluster::ClusterState,
         filter::View,
         host::{Address, HostChange, HostItem, Route, RouteKind},
-        net::{FlowId, PacketKey, Time},
-        observation::{Counters, Observation},
+        net::{FlowId, NetnsId, PacketKey, Protocol, SocketId, Time},
+        observation::{Call, Counters, Observation, Syscall},
         packet::{Dns, Kind, Packet, Point, ResponseCode},
         query::Query,
         report::{Outcome, Status},
@@ -227,5 +227,26 @@ proptest! {
         let (outcomes, verdict) = (node.outcomes(), node.verdict.unwrap());
         prop_assert_eq!(verdict.flows, outcomes.len() as u64);
         prop_assert_eq!(verdict.failed, outcomes.iter().filter(|(outcome, _)| outcome.is_failure()).count() as u64);
+    }
+}
+
+#[test]
+fn a_call_that_is_reported_twice_is_one_flow() {
+    for (second_socket, flows) in [(1, 1), (2, 2)] {
+        let mut node = Node::new();
+        for socket in [1, second_socket] {
+            node.observe(Observation::Call(Call {
+                time: node.now,
+                syscall: Syscall::Connect,
+                netns: NetnsId(POD.0.into()),
+                socket: SocketId(socket),
+                proto: Protocol::Tcp,
+                dst: VIP.parse().unwrap(),
+                pid: 1,
+                command: "client".into(),
+            }));
+        }
+        node.wait(5000);
+        assert_eq!(node.end().flows, flows);
     }
 }
