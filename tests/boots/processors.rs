@@ -1,7 +1,7 @@
 //! Four processors that all make traffic at once, and so race for the kernel's tables.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io::Read,
     net::{SocketAddr, UdpSocket},
 };
@@ -81,7 +81,7 @@ fn every_event_joins_its_own_flow_and_the_counts_are_exact() {
     let by_port: BTreeMap<u16, _> =
         run.flows.values().map(|it| (port_of(&it["src"]), it)).collect();
     assert_eq!((run.flows.len(), by_port.len()), (all, all), "{run}");
-    let mut shapes = BTreeMap::new();
+    let (mut shapes, mut last_sources) = (BTreeMap::new(), BTreeSet::new());
     for (port, flow) in by_port {
         let (vip, kind, name) = plan(port);
         assert_eq!(flow["dst"], vip.to_string(), "{flow}");
@@ -92,9 +92,14 @@ fn every_event_joins_its_own_flow_and_the_counts_are_exact() {
         );
         let [hops, reply] =
             ["hops", "reply"].map(|path| flow[path].as_array().cloned().unwrap_or_default());
-        // Masquerading keeps a port that is free.
-        assert!(hops.iter().all(|hop| port_of(&hop["src"]) == port), "{flow}");
-        assert!(reply.iter().all(|hop| port_of(&hop["dst"]) == port), "{flow}");
+        // Masquerading gives a flow a second source, which no other flow has.
+        let last_source = &hops.last().unwrap()["src"];
+        assert!(last_sources.insert(last_source.to_string()), "{flow}");
+        let is_own = |end: &serde_json::Value| port_of(end) == port || end == last_source;
+        assert_eq!(port_of(&hops[0]["src"]), port, "{flow}");
+        assert!(hops.iter().all(|hop| is_own(&hop["src"])), "{flow}");
+        assert!(reply.iter().all(|hop| is_own(&hop["dst"])), "{flow}");
+        assert!(reply.first().is_none_or(|hop| hop["dst"] == *last_source), "{flow}");
         let shape = (flow["backend"].clone(), hops.len(), reply.len());
         let usual = shapes.entry((vip, kind == Type::STREAM)).or_insert(shape.clone());
         assert_eq!(*usual, shape, "{flow}");
