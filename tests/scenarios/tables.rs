@@ -24,7 +24,13 @@ fn batches_to_evict() -> u32 {
 
 /// Sends datagrams that arrive at once, each with a key of its own, and waits for the daemon.
 fn fill_keys(lab: &Lab, trace: &mut Tracer, batches: u32) {
-    let server = lab.n2.enter(|| UdpSocket::bind(FILLER)).unwrap();
+    // Until it execs, another test's child holds the socket of an earlier call.
+    let mut server = None;
+    lab::holds_soon(|| {
+        server = lab.n2.enter(|| UdpSocket::bind(FILLER)).ok();
+        server.is_some()
+    });
+    let server = server.expect("the filler's port is free");
     server.set_read_timeout(Some(machine::patience())).unwrap();
     let client = lab.caller.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
     client.connect(FILLER).unwrap();
