@@ -9,7 +9,7 @@ fn ipv4_works_as_ever() {
     let run = lab.run(&lab.n1, "check");
     assert_eq!(run.start["hooks"], serde_json::json!(["cgroup", "tc", "drop", "retransmit"]));
     run.expect_end("healthy", 0);
-    assert!(run.verdict["not_seen"].to_string().contains("only IPv4 is judged"), "{run}");
+    assert!(run.not_seen().contains("only IPv4 is judged"), "{run}");
     let monitor = lab.monitor(&lab.n1, "");
     monitor.wait_for_status("healthy");
 

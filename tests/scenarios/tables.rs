@@ -26,11 +26,11 @@ fn batches_to_evict() -> u32 {
 fn fill_keys(lab: &Lab, trace: &mut Tracer, batches: u32) {
     // Until it execs, another test's child holds the socket of an earlier call.
     let mut server = None;
-    lab::holds_soon(|| {
+    lab::wait_for("the filler's port", || {
         server = lab.n2.enter(|| UdpSocket::bind(FILLER)).ok();
         server.is_some()
     });
-    let server = server.expect("the filler's port is free");
+    let server = server.unwrap();
     server.set_read_timeout(Some(machine::patience())).unwrap();
     let client = lab.caller.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
     client.connect(FILLER).unwrap();
