@@ -58,18 +58,17 @@ fn a_colleague_without_root_filters_a_recording() {
     let run = broken_run(&lab, "trace");
     assert_eq!(fs::metadata(&run.recording).unwrap().permissions().mode() & 0o777, 0o600);
     let copy = lab.file("viptrace");
-    fs::copy(binary("viptrace"), &copy).unwrap();
+    // A file that this process writes can stay open in another test's child, and then cannot be run.
+    lab.outside.sh(&format!("install {} {}", binary("viptrace").display(), copy.display()));
     fs::set_permissions(lab.file(""), fs::Permissions::from_mode(0o755)).unwrap();
     let mut nobody = lab.outside.command("setpriv");
     nobody
         .args(["--reuid=65534", "--regid=65534", "--clear-groups"])
         .arg(copy)
         .args(["report", "-", "-o", "json"]);
-    assert_eq!(
-        Run::parse(&nobody.stdin(fs::File::open(&run.recording).unwrap()).output().unwrap().stdout)
-            .lines,
-        run.lines
-    );
+    let output = nobody.stdin(fs::File::open(&run.recording).unwrap()).output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(Run::parse(&output.stdout).lines, run.lines, "{errors}");
 
     let first_failure = run.flows[&5]["at_ns"].as_u64().unwrap() - 100_000;
     let (since, until) =
