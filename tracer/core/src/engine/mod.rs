@@ -12,10 +12,10 @@ mod totals;
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 pub use self::output::Output;
-use self::{flow_state::FlowStates, review::SETTLE, totals::Totals};
+use self::{flow_state::FlowStates, totals::Totals};
 use crate::{
     evidence::Evidence,
-    flows::{Flow, Flows, Interest},
+    flows::{Flow, Flows, Interest, SETTLE},
     judge::Judgement,
     model::{
         cluster::Cluster,

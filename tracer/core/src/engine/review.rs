@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use super::{Engine, Output, Phase, flow_state::FlowState};
 use crate::{
     evidence::Asked,
-    flows::{Client, Flow, Interest},
+    flows::{Client, Flow, Interest, SETTLE},
     judge::{Judgement, judge},
     model::{
         net::{FlowId, Protocol, Time},
@@ -15,8 +15,6 @@ use crate::{
     world::World,
 };
 
-/// The time to wait for a packet's next hop or its drop, before its flow is judged.
-pub const SETTLE: Duration = Duration::from_millis(20);
 /// The longest wait before a busy flow is first judged, and the interval between reviews of a
 /// judgement that may change.
 const REVIEW: Duration = Duration::from_secs(1);

@@ -15,7 +15,7 @@ mod table;
 pub use drops::{DropKind, got_no_neighbor_entry, is_always_harmless, is_completed_transmission};
 pub use flow::{Client, Flow, Interest};
 pub use lifetime::EXAMPLE_LIFETIME;
-pub use path::{Direction, Hop, Path};
+pub use path::{Direction, Hop, Path, SETTLE};
 pub use progress::{Failure, Progress};
 pub use stall::PATIENCE;
 pub use table::Flows;

@@ -1,6 +1,6 @@
 //! The path of one packet through the node.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::DropKind;
 use crate::{
@@ -15,6 +15,8 @@ use crate::{
 /// The most hops that a path keeps. A routing loop shows in far fewer.
 const MAX_HOPS: usize = 24;
 const USUAL_HOPS: usize = 2;
+/// The time to wait for a packet's next hop or its drop.
+pub const SETTLE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -262,6 +264,11 @@ impl Path {
     /// The last hop by which it came in before it was routed.
     pub fn arrival(&self) -> Option<&Hop> {
         self.hops().rfind(|hop| hop.is_ingress())
+    }
+
+    /// Whether no further hop of the packet is about to be seen.
+    pub fn is_complete(&self, now: Time) -> bool {
+        self.is_settled() || now - self.last().time() >= SETTLE
     }
 
     /// Whether the packet was dropped, was delivered, or left the node. A packet that has only

@@ -10,7 +10,7 @@ use tracer_core::{
         cause::Cause,
         cluster::ClusterState,
         filter::View,
-        host::{Address, HostChange, HostItem, Route, RouteKind},
+        host::{Address, HostChange, HostItem, Role, Route, RouteKind},
         net::{FlowId, NetnsId, PacketKey, Protocol, SocketId, Time},
         observation::{Call, Counters, Observation, Syscall},
         packet::{Dns, Kind, Packet, Point, ResponseCode},
@@ -61,6 +61,17 @@ fn a_flow_that_left_fails_after_two_seconds_and_one_that_did_not_after_four() {
         (Outcome::Unanswered, Some(Cause::Unexplained)),
         "a missing hop is no evidence of a drop"
     );
+}
+
+#[test]
+fn a_retransmission_that_is_half_seen_at_the_timeout_is_not_the_one_judged() {
+    let mut node = Node::new().link(UPLINK.0, "vpn0", |link| link.role = Role::Tunnel);
+    node.request(Kind::Syn, 1000, Some(BACKEND));
+    node.wait(3950);
+    node.now = node.now + Duration::from_millis(55);
+    node.request(Kind::Syn, 1000, None);
+    node.observe(Observation::Tick(node.now));
+    assert_eq!(node.outcomes(), [(Outcome::Unanswered, Some(Cause::NoReply))]);
 }
 
 #[test]
