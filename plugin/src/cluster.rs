@@ -20,6 +20,16 @@ const SHARED: [(&str, &str); 5] = [
     ("servicecidrs.networking.k8s.io", "ServiceCIDR"),
 ];
 
+/// The further kinds of policy, which most clusters do not have.
+const OTHER_POLICIES: [&str; 6] = [
+    "adminnetworkpolicies.policy.networking.k8s.io",
+    "baselineadminnetworkpolicies.policy.networking.k8s.io",
+    "clusternetworkpolicies.policy.networking.k8s.io",
+    "clusternetworkpolicies.crd.antrea.io",
+    "networkpolicies.crd.antrea.io",
+    "egressfirewalls.k8s.ovn.org",
+];
+
 pub struct Place {
     pub node: Name,
     pub pod: Option<ClientPod>,
@@ -83,6 +93,11 @@ pub fn backend_nodes(kubectl: &Kubectl, to: &str) -> Result<BTreeSet<Name>> {
 /// What every node is told, as a cluster file.
 pub fn shared_state(kubectl: &Kubectl) -> Result<String> {
     let lists = SHARED.into_iter().map(|(resource, kind)| list(kubectl, resource, kind));
+    let served = kubectl.command("api-resources --verbs=list -o name", &[]);
+    // It fails if any one group is unavailable, and still lists the others.
+    let served = served.stdin_null().stderr_null().read().unwrap_or_default();
+    let others = OTHER_POLICIES.into_iter().filter(|it| served.lines().any(|line| line == *it));
+    let lists = lists.chain(others.map(|resource| list(kubectl, resource, "")));
     let lists: Vec<Option<String>> = lists.collect::<Result<_>>()?;
     // A file with no document at all is refused.
     Ok(lists.into_iter().flatten().chain([r#"{"kind":"List","items":[]}"#.into()]).collect())
@@ -93,8 +108,9 @@ pub fn pods_on(kubectl: &Kubectl, node: &Name) -> Result<Option<String>> {
     list(kubectl, &format!("pods --field-selector spec.nodeName={node}"), "Pod")
 }
 
-/// None if it is forbidden, or newer than the cluster.
+/// None if it is forbidden, or newer than the cluster. `kind` is empty if only the items name theirs.
 fn list(kubectl: &Kubectl, resource: &str, kind: &str) -> Result<Option<String>> {
+    let what = if kind.is_empty() { resource.into() } else { format!("every {kind}") };
     let is_unknown = |error: &anyhow::Error| said(error, "doesn't have a resource type");
     match kubectl.get(&format!("{resource} --all-namespaces")) {
         Ok(list) => {
@@ -102,11 +118,11 @@ fn list(kubectl: &Kubectl, resource: &str, kind: &str) -> Result<Option<String>>
             Ok(Some(format!(r#"{{"kind":"{kind}List","items":{}}}"#, list["items"])))
         }
         Err(error) if is_forbidden(&error) => {
-            say(&format!("you may not list every {kind}, so the tracer judges without them"));
+            say(&format!("you may not list {what}, so the tracer judges without them"));
             Ok(None)
         }
         Err(error) if is_unknown(&error) => Ok(None),
-        Err(error) => Err(error.context(format!("cannot list every {kind}"))),
+        Err(error) => Err(error.context(format!("cannot list {what}"))),
     }
 }
 

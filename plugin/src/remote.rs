@@ -6,7 +6,7 @@ use std::{
     fs::File,
     io::{self, BufRead, BufReader, PipeReader, PipeWriter},
     process::ExitCode,
-    sync::mpsc::{self, RecvTimeoutError},
+    sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     thread::{self, JoinHandle},
 };
 
@@ -46,6 +46,12 @@ pub fn put(
     copied.map(drop).with_context(|| format!("cannot copy {name} to the pod on {}", pod.node))
 }
 
+/// Puts new text in the place of a file that the tracer may be reading.
+pub fn replace(pod: &TracerPod, name: &str, text: String) -> Result<()> {
+    let copied = finish(pod.remote("replace", &[name.into()]).stdin_bytes(text));
+    copied.map(drop).with_context(|| format!("cannot renew {name} in the pod on {}", pod.node))
+}
+
 pub fn get(pod: &TracerPod, name: &str, file: File) -> Result<()> {
     let copied = finish(pod.remote("get", &[name.into()]).stdin_null().stdout_file(file));
     copied.map(drop).with_context(|| format!("cannot copy {name} from the pod on {}", pod.node))
@@ -56,6 +62,8 @@ pub struct Tracer {
     kubectl: Running,
     stdin: Option<PipeWriter>,
     log: JoinHandle<Option<Exit>>,
+    /// Gets a message whenever the tracer asks for current cluster state.
+    requests: Receiver<()>,
 }
 
 impl Tracer {
@@ -68,8 +76,9 @@ impl Tracer {
         let ((its_stdin, stdin), (log, its_log)) = (io::pipe()?, io::pipe()?);
         let command = sink(shielded(pod.remote("run --", arguments)));
         let kubectl = Running::start(&command.stdin_file(its_stdin).stderr_file(its_log))?;
-        let log = thread::spawn(|| pass_on(log));
-        Ok(Self { node: pod.node.clone(), kubectl, stdin: Some(stdin), log })
+        let (request, requests) = mpsc::channel();
+        let log = thread::spawn(|| pass_on(log, request));
+        Ok(Self { node: pod.node.clone(), kubectl, stdin: Some(stdin), log, requests })
     }
 
     /// Waits for the first line of a run with `-o json`, which says that its hooks are attached.
@@ -95,8 +104,17 @@ impl Tracer {
     }
 
     /// Waits for its own end. An interrupt asks for its verdict now.
-    pub fn wait(self) -> Result<Exit> {
-        let _ = self.kubectl.wait(terminal::go_on);
+    ///
+    /// `renew_state` is called when its audit needs to know whether the cluster has changed.
+    pub fn wait(self, renew_state: impl Fn() -> Result<()>) -> Result<Exit> {
+        let _ = self.kubectl.wait(|| {
+            if self.requests.try_iter().count() > 0
+                && let Err(error) = renew_state()
+            {
+                say(&format!("{error:#}"));
+            }
+            terminal::go_on()
+        });
         self.stop()
     }
 
@@ -110,12 +128,13 @@ impl Tracer {
 }
 
 /// Gives the exit status, which is the log's last line.
-fn pass_on(log: PipeReader) -> Option<Exit> {
+fn pass_on(log: PipeReader, request: Sender<()>) -> Option<Exit> {
     let mut exit = None;
     for line in BufReader::new(log).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line);
         match line.strip_prefix("exit status ").and_then(|code| code.parse().ok()) {
             Some(code @ 0..=3) => exit = Some(Exit(code)),
+            _ if line == "cluster state is wanted" => drop(request.send(())),
             _ if is_exit_notice(&line) => {}
             _ => say(&line),
         }

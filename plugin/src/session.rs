@@ -62,7 +62,11 @@ pub fn run(kubectl: &Kubectl, job: Job, options: &Options) -> Result<Exit> {
     arguments.extend(options.more.clone());
     // With peers, the joined result takes the place of the client's own.
     let sink = |run: duct::Expression| if peers.is_empty() { run } else { run.stdout_null() };
-    let exit = Tracer::start(&client, &arguments, sink)?.wait();
+    let renew_state = || {
+        let own = cluster::pods_on(kubectl, &node)?.unwrap_or_default();
+        remote::replace(&client, STATE, own + &cluster::shared_state(kubectl)?)
+    };
+    let exit = Tracer::start(&client, &arguments, sink)?.wait(renew_state);
     if matches!(exit, Ok(Exit::COULD_NOT_RUN)) {
         return exit;
     }
@@ -173,5 +177,5 @@ fn join<'a>(
         remote::put(client, &recording(peer), |put| put.stdin_path(saved))?;
         arguments.push(recording(peer));
     }
-    Tracer::start(client, &arguments, identity)?.wait()
+    Tracer::start(client, &arguments, identity)?.wait(|| Ok(()))
 }

@@ -33,6 +33,16 @@ fn healthy_then_a_missing_service_an_empty_one_and_a_stale_server() {
         "{run}"
     );
     run.expect_end("healthy", 0);
+    run.expect_clean_audit("IPVS");
+
+    // No probe goes to these UDP ports.
+    lab.n1.sh(
+        "ipvsadm -D -u 192.168.50.11:30080; ipvsadm -e -m -u 10.96.0.81:80 -r 10.244.1.3:8080 -w 0",
+    );
+    let run = lab.run(&lab.n1, "check");
+    let said = |cause| run.finding(cause).to_string();
+    assert!(said("frontend_not_translated").contains("IPv4 NodePort 30080/udp"), "{run}");
+    assert!(said("missing_endpoint").contains("shop/web1 (10.244.1.3:8080)"), "{run}");
 
     lab.n1.sh_both(
         "ipvsadm -D -t $(pick 10.96.0.1 [fd96::1]):443

@@ -6,9 +6,12 @@
 //!
 //! The node has two pod switches. `good` has every load balancer, and `n3` lacks the API's.
 
-use lab::{API, Backend, LOCAL, Lab, Namespace, Node, Process, Server, WEB, machine, wait_for};
+use lab::{
+    API, Backend, DNS, LOCAL, Lab, Namespace, Node, Process, Server, WEB, machine, wait_for,
+};
 use procfs::{Current, Uptime};
 use serde_json::json;
+use simple_dns::RCODE;
 
 struct Ovn {
     /// Behind the ports of these names.
@@ -166,6 +169,51 @@ fn the_incident_a_switch_lacks_the_api_load_balancer() {
 }
 
 #[test]
+fn the_audit_reads_each_switchs_load_balancers() {
+    let lab = crate::lab_with("openvswitch");
+    let ovn = Ovn::start(&lab);
+    lab.edit(DNS, |dns| (dns.endpoints, dns.target_port) = (vec![Backend::host(10)], 5353));
+    let _resolver = Server::dns(&lab.outside, "[::]:5353", |_| Some(RCODE::NameError));
+    ovn.sh(
+        "nb='ovn-nbctl --timeout=120 --wait=hv'
+        $nb lb-add udp 10.96.0.81:80 10.244.3.5:8080 udp -- lb-add udp 10.96.0.10:53 192.168.50.10:5353 udp \
+            -- ls-lb-add n3 api -- ls-lb-add n3 udp -- ls-lb-add n3 local \
+            -- lb-add ports 192.168.50.13:30080 192.168.50.10:8080 tcp -- lr-lb-add gateway ports \
+            -- lb-add udp 192.168.50.13:30080 192.168.50.10:8080 udp \
+            -- lr-lb-add gateway api -- lr-lb-add gateway web -- lr-lb-add gateway udp -- lr-lb-add gateway local \
+            -- set load_balancer udp options:affinity_timeout=60",
+    );
+    // The lab's OVN has no IPv6, and its host has no way to the Services.
+    let check = |more: &str| {
+        lab.run(&ovn.node, &format!("check --from shop/good --to 10.96.0.0/24 {more}"))
+    };
+    let rules = |run: &lab::Run| {
+        let all = run.findings().iter().filter(|finding| finding["from_rules"] == true);
+        all.map(|finding| format!("{} {}", finding["cause"], finding["seen"])).collect::<Vec<_>>()
+    };
+    let run = check("--proto tcp");
+    assert!(run.findings().is_empty() && run.verdict["audit"]["read"] == json!(["OVN"]), "{run}");
+    let run = lab.run(&ovn.node, "check");
+    assert!(rules(&run).is_empty() && run.verdict["audit"]["frontends"] == 8, "{run}");
+
+    ovn.sh("ovn-nbctl --timeout=120 --wait=hv ls-lb-del n3 api");
+    let run = check("--proto tcp");
+    run.expect(
+        "vip_not_translated",
+        &["10.96.0.1:443/tcp is not translated for the pods behind broken"],
+    );
+    run.keep_as("vip_not_translated-audit_ovn");
+
+    ovn.sh("ovn-nbctl --timeout=120 --wait=hv ls-lb-add n3 api -- lb-del udp 192.168.50.13:30080 \
+            -- --may-exist lb-add udp 10.96.0.81:80 10.244.3.5:8080,10.244.3.133:8080 udp");
+    let found = rules(&lab.run(&ovn.node, "check")).join("\n");
+    assert!(
+        found.contains("NodePort 30080/udp is not") && found.contains("leads to shop/good"),
+        "{found}"
+    );
+}
+
+#[test]
 fn an_openflow_drop_an_acl_and_a_dead_uplink() {
     let lab = crate::lab_with("openvswitch");
     let ovn = Ovn::start(&lab);
@@ -185,6 +233,21 @@ fn an_openflow_drop_an_acl_and_a_dead_uplink() {
     ovn.sh(finding["next"][0].as_str().unwrap());
 
     ovn.sh("ovn-nbctl --wait=hv acl-add n3 from-lport 1001 'tcp.dst==80' drop");
+    // Under a CNI that has kinds of policy of its own, a drop is not the node's until those are read.
+    ovn.node.ip("link add ovn-k8s-mp0 up type bridge");
+    let denied = || lab.call(&ovn.broken, &WEB.v4(), "--count 3");
+    let run = lab.trace(&ovn.node).finds(denied(), "ovs_drop", &["it may be intended"]);
+    assert_eq!(run.status(), "unknown", "{run}");
+    lab.add_object(json!({"apiVersion": "crd.antrea.io/v1beta1", "kind": "ClusterNetworkPolicy",
+        "metadata": {"name": "strict"}, "spec": {"egress": [{"action": "Drop"}],
+            "appliedTo": [{"podSelector": {"matchLabels": {"app": "broken"}}}]}}));
+    lab.trace(&ovn.node).finds(
+        denied(),
+        "policy_drop",
+        &["clusternetworkpolicy.crd.antrea.io strict"],
+    );
+    ovn.node.ip("link del ovn-k8s-mp0");
+
     lab.add_object(json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
         "metadata": {"namespace": "shop", "name": "deny"},
         "spec": {"podSelector": {"matchLabels": {"app": "broken"}}, "policyTypes": ["Egress"]}}));

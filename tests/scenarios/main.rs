@@ -1,5 +1,6 @@
 //! Scenarios: each builds a lab, breaks it or not, and runs the real binary on real packets.
 
+mod audit;
 mod backends;
 mod blind;
 mod cgroups;
@@ -20,6 +21,7 @@ mod mesh;
 mod monitor;
 mod node_state;
 mod older_kernels;
+mod other_cnis;
 mod output;
 mod pods;
 mod policy;

@@ -87,6 +87,8 @@ pub struct Service {
     pub rules: Option<Vec<Backend>>,
     /// Nodes that have no rule for it.
     pub missing_on: Vec<&'static str>,
+    /// False if only the nodes' rules have it, and the cluster file does not.
+    pub is_listed: bool,
     /// Further fields of its spec.
     pub spec: Value,
 }
@@ -103,6 +105,7 @@ impl Service {
             endpoints,
             rules: None,
             missing_on: Vec::new(),
+            is_listed: true,
             spec: json!({}),
         }
     }
@@ -135,7 +138,7 @@ impl Service {
     }
 }
 
-fn merge(object: &mut Value, more: &Value) {
+pub(crate) fn merge(object: &mut Value, more: &Value) {
     for (key, value) in more.as_object().into_iter().flatten() {
         object[key] = value.clone();
     }

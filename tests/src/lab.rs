@@ -244,7 +244,9 @@ impl Lab {
             .borrow()
             .iter()
             .cloned()
-            .chain(self.services.borrow().iter().flat_map(Service::objects))
+            .chain(
+                self.services.borrow().iter().filter(|it| it.is_listed).flat_map(Service::objects),
+            )
             .collect()
     }
 

@@ -45,6 +45,11 @@ impl Server {
         server
     }
 
+    /// Takes one connection from a server that does not accept by itself.
+    pub fn accept(&self) -> TcpStream {
+        self.socket.accept().expect("a connection").0.into()
+    }
+
     /// Says its name. Then it echoes, unless asked for a download (`D`) or for ticks (`T`).
     pub fn tcp(namespace: &Namespace, address: &str, name: &str) -> Self {
         let greeting = format!("{name}\n");

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io::{BufRead, BufReader, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::{
         atomic::{AtomicU32, Ordering},
@@ -73,20 +73,7 @@ impl Lab {
     /// Starts a command, and waits until its hooks are attached.
     #[track_caller]
     pub fn start(&self, node: &Node, arguments: &str) -> Tracer {
-        static COUNT: AtomicU32 = AtomicU32::new(0);
-        let recording = self.file(&format!("{}.vtr", COUNT.fetch_add(1, Ordering::Relaxed)));
-        let mut command = self.viptrace(node, arguments);
-        let mut process = Process::spawn(
-            command.args(["-o", "json", "-w"]).arg(&recording).stdout(Stdio::piped()),
-        );
-        let (sender, lines) = mpsc::channel();
-        let stdout = BufReader::new(process.0.stdout.take().expect("a pipe"));
-        std::thread::spawn(move || {
-            stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
-        });
-        let mut tracer = Tracer { process, lines, recording, run: Run::default() };
-        tracer.wait_until("its start", |run| !run.start.is_null());
-        tracer
+        Tracer::start(self.viptrace(node, arguments), &self.file(""))
     }
 
     #[track_caller]
@@ -107,6 +94,24 @@ impl Lab {
 }
 
 impl Tracer {
+    /// Starts a command that records in `folder`, and waits until its hooks are attached.
+    #[track_caller]
+    pub(crate) fn start(mut command: Command, folder: &Path) -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let recording = folder.join(format!("{}.vtr", COUNT.fetch_add(1, Ordering::Relaxed)));
+        let mut process = Process::spawn(
+            command.args(["-o", "json", "-w"]).arg(&recording).stdout(Stdio::piped()),
+        );
+        let (sender, lines) = mpsc::channel();
+        let stdout = BufReader::new(process.0.stdout.take().expect("a pipe"));
+        std::thread::spawn(move || {
+            stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        let mut tracer = Self { process, lines, recording, run: Run::default() };
+        tracer.wait_until("its start", |run| !run.start.is_null());
+        tracer
+    }
+
     #[track_caller]
     pub fn wait_until(&mut self, what: &str, done: impl Fn(&Run) -> bool) {
         let deadline = Instant::now() + crate::machine::patience();
@@ -266,6 +271,20 @@ impl Run {
         }
     }
 
+    /// Gives its recording a name, by which `LAB_RECORDINGS` keeps it.
+    pub fn keep_as(&self, name: &str) {
+        let named = self.recording.with_file_name(format!("{name}.vtr"));
+        std::fs::copy(&self.recording, named).expect("a writable folder");
+    }
+
+    /// Checks that it has no finding, and that its audit read this and left nothing out.
+    #[track_caller]
+    pub fn expect_clean_audit(&self, read: &str) {
+        let has_read = self.verdict["audit"]["read"].to_string().contains(read);
+        let is_whole = !self.not_seen().contains("not audited");
+        assert!(self.findings().is_empty() && has_read && is_whole, "{self}");
+    }
+
     /// The last line of its verdict as text.
     pub fn last_line(&self) -> String {
         let report = Command::new(binary("viptrace")).arg("report").arg(&self.recording).output();
@@ -282,7 +301,7 @@ impl Run {
 impl std::fmt::Display for Run {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.flows.values().take(4).try_for_each(|flow| writeln!(f, "{flow}"))?;
-        ["status", "summary", "findings", "drops", "not_seen"]
+        ["status", "summary", "findings", "drops", "audit", "not_seen"]
             .iter()
             .try_for_each(|field| writeln!(f, "{field}: {:.3000}", self.verdict[field].to_string()))
     }

@@ -70,6 +70,8 @@ pub struct Drop {
     pub reason: u32,
     /// The payload size of each segment of a GSO packet, or zero.
     pub gso_size: u32,
+    /// The part of the skb's control block that a tc program can write, in its first five words.
+    pub control: [u32; 6],
 }
 
 /// The place in the kernel where a packet was freed.

@@ -42,6 +42,7 @@ offsets! {
     skb_len = "sk_buff"."len",
     skb_data_len = "sk_buff"."data_len",
     skb_mark = "sk_buff"."mark",
+    skb_cb = "sk_buff"."cb",
     skb_iif = "sk_buff"."skb_iif",
     skb_mac_header = "sk_buff"."mac_header",
     skb_network_header = "sk_buff"."network_header",

@@ -1,5 +1,6 @@
 //! viptrace follows packets from pods to Service VIPs, and says why they fail.
 
+mod audit;
 mod background;
 mod capture;
 mod cluster;

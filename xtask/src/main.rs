@@ -13,7 +13,10 @@ mod setup;
 mod test;
 mod vm;
 
-use std::{path::Path, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use clap::Parser;
@@ -38,6 +41,13 @@ enum Task {
     TestDist {
         #[command(flatten)]
         dist: dist::Dist,
+        filter: Option<String>,
+    },
+    /// Run the tests with real Cilium; with a filter, only those that match
+    TestCilium {
+        /// A folder with Cilium's programs, laid out as in its own image
+        #[arg(value_name = "DIR")]
+        image: PathBuf,
         filter: Option<String>,
     },
     /// Run the linters and every test; with a filter, only the tests that match
@@ -108,6 +118,7 @@ fn run() -> Result<()> {
         }
         Task::Dist(dist) => dist.run(&sh).map(drop),
         Task::TestDist { dist, filter } => test::packages(&sh, &dist, filter.as_deref()),
+        Task::TestCilium { image, filter } => test::cilium(&sh, &image, filter.as_deref()),
         Task::Test { all, filter } => test::run(&sh, filter.as_deref(), all),
         Task::Bench { arguments } => bench::run(&sh, &arguments),
         Task::Boots { filter } => setup::lab(&sh).and_then(|()| boots::run(&sh, &filter)),
@@ -135,6 +146,6 @@ fn shell() -> Result<Shell> {
     Ok(sh)
 }
 
-fn target_dir(sh: &Shell) -> std::path::PathBuf {
+fn target_dir(sh: &Shell) -> PathBuf {
     sh.current_dir().join(sh.var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }

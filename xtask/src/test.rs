@@ -1,6 +1,8 @@
 //! The whole check: linters, tests, a scenario on a freshly built eBPF object, and guests.
 
-use anyhow::{Context, Result};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::{
@@ -70,6 +72,27 @@ pub fn packages(sh: &Shell, dist: &Dist, filter: Option<&str>) -> Result<()> {
     vm::run(sh, &[Plan { machine, suites: &["node"], filters: filter.as_slice() }])
 }
 
+/// Runs the tests with the real Cilium whose programs are in `image`.
+pub fn cilium(sh: &Shell, image: &Path, filter: Option<&str>) -> Result<()> {
+    const PARTS: [&str; 6] = [
+        "usr/bin/cilium-agent",
+        "usr/bin/cilium-dbg",
+        "usr/bin/cilium-health-responder",
+        "usr/local/bin/clang",
+        "opt/cni/bin/cilium-cni",
+        "var/lib/cilium/bpf",
+    ];
+    let image = std::path::absolute(image)?;
+    let missing = Vec::from_iter(PARTS.into_iter().filter(|part| !image.join(part).exists()));
+    ensure!(missing.is_empty(), "{} lacks {}", image.display(), missing.join(", "));
+    setup::lab(sh)?;
+    setup::packages(sh, &["bpftool", "ipset"])?;
+    cmd!(sh, "cargo test --locked --workspace --no-run").run()?;
+    // Each test has two agents, which compile their programs as they start.
+    let tests = cargo_test(sh).args(["--test", "cilium", "--", "--test-threads=1"]).args(filter);
+    tests.env("LAB_CILIUM", image).run().context(FAILED)
+}
+
 fn side_by_side(
     first: impl FnOnce() -> Result<()>,
     second: impl FnOnce(&Shell) -> Result<()> + Send,
@@ -83,8 +106,14 @@ fn side_by_side(
 
 fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
-    let targets =
-        ["--all-targets", "--test=boots", "--test=guest", "--test=node", "--test=released"];
+    let targets = [
+        "--all-targets",
+        "--test=boots",
+        "--test=cilium",
+        "--test=guest",
+        "--test=node",
+        "--test=released",
+    ];
     cmd!(sh, "cargo clippy --locked --workspace {targets...} -- -D warnings").run()?;
     for object in &OBJECTS {
         object.cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;

@@ -8,10 +8,9 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 use super::tool;
-use crate::{Namespace, Process, lab::plug, wait_for};
+use crate::{Namespace, Process, folder::LabFolder, lab::plug, wait_for};
 
 const URL: &str = "https://192.168.50.10:6443";
 /// It is of use only in the lab's own namespaces.
@@ -21,12 +20,12 @@ pub struct ControlPlane {
     api_server: Mutex<Option<Process>>,
     others: Vec<Process>,
     pub host: Namespace,
-    folder: TempDir,
+    folder: LabFolder,
 }
 
 impl ControlPlane {
     pub(super) fn start(fabric: &Namespace) -> Self {
-        let (host, folder) = (Namespace::new(), tempfile::tempdir().expect("a temporary folder"));
+        let (host, folder) = (Namespace::new(), LabFolder::new());
         plug(&host, fabric, 10, None);
         let mut this = Self { api_server: Mutex::default(), others: Vec::new(), host, folder };
         // Clients trust only an authority's certificate, and take no such one as a server's own.

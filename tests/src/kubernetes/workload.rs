@@ -5,7 +5,7 @@ use std::{fs, net::IpAddr, ops::Deref};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::{Kubernetes, Node, succeed};
+use super::{Kubernetes, Node, cilium, succeed};
 use crate::{Namespace, Server, Vip};
 
 pub const PLUGINS: &str = "/usr/lib/cni";
@@ -43,20 +43,21 @@ impl Kubernetes {
         self.control.must("POST", &pods, &pod_object(short, app, &node.name));
         let namespace = Namespace::new();
         let result: Value =
-            serde_json::from_str(&self.cni("ADD", node, short, &namespace)).expect("a CNI result");
+            serde_json::from_str(&self.cni("ADD", node, name, &namespace)).expect("a CNI result");
         let address = |ip: &Value| Some(ip["address"].as_str()?.parse::<IpNet>().ok()?.addr());
         let ips: Vec<IpAddr> =
             result["ips"].as_array().into_iter().flatten().filter_map(address).collect();
         namespace.wait_for_link("eth0");
         let tcp = Server::tcp(&namespace, "[::]:8080", short);
-        self.mark_running(name, &ips);
+        self.mark_running(name, node, &ips);
         Pod { name: name.into(), ips, tcp, namespace }
     }
 
-    pub(super) fn mark_running(&self, name: &str, ips: &[IpAddr]) {
+    pub(super) fn mark_running(&self, name: &str, node: &Node, ips: &[IpAddr]) {
         let (pods, short) = place("pods", name);
         let listed: Vec<Value> = ips.iter().map(|ip| json!({"ip": ip})).collect();
         let status = json!({"status": {"phase": "Running", "podIP": ips[0], "podIPs": listed,
+            "hostIP": format!("192.168.50.1{}", node.number),
             "conditions": [{"type": "Ready", "status": "True"}]}});
         self.control.must("PATCH", &format!("{pods}/{short}/status"), &status);
     }
@@ -65,7 +66,7 @@ impl Kubernetes {
     pub fn remove_pod(&self, node: &Node, pod: Pod) {
         let (pods, short) = place("pods", &pod.name);
         self.control.must("DELETE", &format!("{pods}/{short}?gracePeriodSeconds=30"), &Value::Null);
-        self.cni("DEL", node, short, &pod);
+        self.cni("DEL", node, &pod.name, &pod);
         self.control.must("DELETE", &format!("{pods}/{short}?gracePeriodSeconds=0"), &Value::Null);
     }
 
@@ -77,9 +78,14 @@ impl Kubernetes {
                 "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]}})
     }
 
-    fn cni(&self, command: &str, node: &Node, id: &str, pod: &Namespace) -> String {
-        let config = self.cni_config(node);
-        let plugin = config["type"].as_str().expect("a plugin");
+    fn cni(&self, command: &str, node: &Node, name: &str, pod: &Namespace) -> String {
+        let (namespace, id) = name.split_once('/').expect("namespace/name");
+        let (config, plugins) = match node.cilium {
+            Some(_) => cilium::cni(),
+            None => (self.cni_config(node), PLUGINS.into()),
+        };
+        let plugin = plugins.join(config["type"].as_str().expect("a plugin"));
+        let arguments = format!("IgnoreUnknown=1;K8S_POD_NAMESPACE={namespace};K8S_POD_NAME={id}");
         let path = self.control.file(&format!("{id}.conf"));
         let input = fs::write(&path, config.to_string())
             .and_then(|()| fs::File::open(path))
@@ -89,17 +95,18 @@ impl Kubernetes {
             ("CNI_CONTAINERID", id),
             ("CNI_IFNAME", "eth0"),
             ("CNI_PATH", PLUGINS),
+            ("CNI_ARGS", &arguments),
         ];
-        succeed(
-            node.command(format!("{PLUGINS}/{plugin}"))
-                .envs(variables)
-                .env("CNI_NETNS", pod.path())
-                .stdin(input),
-        )
+        succeed(node.program(plugin).envs(variables).env("CNI_NETNS", pod.path()).stdin(input))
     }
 
     /// Port 53 is UDP. Any other goes to the pods' port 8080.
     pub fn service(&self, vip: Vip, app: &str) {
+        self.service_with(vip, app, &json!({}));
+    }
+
+    /// `more` is merged into the Service's object.
+    pub fn service_with(&self, vip: Vip, app: &str, more: &Value) {
         let (services, name) = place("services", vip.0);
         let port = match vip.2 {
             53 => json!({"port": 53, "protocol": "UDP"}),
@@ -107,7 +114,11 @@ impl Kubernetes {
         };
         let spec = json!({"selector": {"app": app}, "ipFamilyPolicy": "RequireDualStack", "clusterIP": vip.ips()[0],
             "clusterIPs": vip.ips(), "ports": [port]});
-        self.control.must("POST", &services, &json!({"metadata": {"name": name}, "spec": spec}));
+        let mut object = json!({"metadata": {"name": name}, "spec": spec});
+        for part in ["metadata", "spec"] {
+            crate::cluster::merge(&mut object[part], &more[part]);
+        }
+        self.control.must("POST", &services, &object);
     }
 
     pub fn remove_service(&self, vip: Vip) {

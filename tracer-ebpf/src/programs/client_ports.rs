@@ -1,12 +1,14 @@
 //! The addresses and ports that followed UDP flows were sent from.
 //!
 //! A server may answer from another address or port than the one that it was asked at. Such a reply
-//! matches no tuple, so its drop is recognised by its destination alone.
+//! matches no tuple, so its drop is recognised by its destination alone. So is the reply to a request
+//! that a program translated and put straight into a pod, where no hook saw its new tuple.
 
 use aya_ebpf::{macros::map, maps::Array};
 use tracer_ebpf::packet::{Address, Tuple};
 
 use crate::{
+    filter::Tracking,
     flood::hash_address,
     maps::{epoch, in_place},
     table::mix,
@@ -19,7 +21,10 @@ const SLOT_BITS: u32 = 14;
 struct ClientPort {
     tag: u32,
     /// The epoch in which a drop was last reported, so that a flood reports one in each.
-    reported_in: u32,
+    reported_in: u16,
+    /// The flow's [`Tracking`] as a number, while its request has been seen with one tuple only.
+    /// Otherwise zero.
+    unplaced: u16,
 }
 
 #[map]
@@ -33,11 +38,12 @@ fn slot(address: &Address, port: u16) -> Option<(&'static mut ClientPort, u32)> 
     Some((in_place(CLIENT_PORTS.get_ptr_mut(index))?, (hash >> 16) as u32 | 1))
 }
 
-/// Stores the source of a followed datagram.
+/// Stores the source of a followed datagram. `unplaced` is its flow's tracking if this is its first
+/// tuple, and otherwise [`Tracking::Ignore`].
 #[inline(never)]
-pub fn store(tuple: &Tuple) {
+pub fn store(tuple: &Tuple, unplaced: Tracking) {
     if let Some((slot, tag)) = slot(&tuple.src, tuple.src_port) {
-        *slot = ClientPort { tag, reported_in: 0 };
+        *slot = ClientPort { tag, reported_in: 0, unplaced: unplaced as u16 };
     }
 }
 
@@ -45,6 +51,21 @@ pub fn store(tuple: &Tuple) {
 #[inline(never)]
 pub fn wants_drop(tuple: &Tuple) -> bool {
     slot(&tuple.dst, tuple.dst_port).is_some_and(|(slot, tag)| {
-        slot.tag == tag && core::mem::replace(&mut slot.reported_in, epoch()) != epoch()
+        slot.tag == tag
+            && core::mem::replace(&mut slot.reported_in, epoch() as u16) != epoch() as u16
     })
+}
+
+/// Returns how to follow a datagram, if it is the first for the port of a client whose request was
+/// seen with one tuple only.
+#[inline(never)]
+pub fn take_reply(tuple: &Tuple) -> Tracking {
+    let Some((slot, _)) = slot(&tuple.dst, tuple.dst_port).filter(|(slot, tag)| slot.tag == *tag)
+    else {
+        return Tracking::Ignore;
+    };
+    match core::mem::take(&mut slot.unplaced) {
+        0 => Tracking::Ignore,
+        number => Tracking::from_dns_flag((number == Tracking::FollowDns as u16).into()),
+    }
 }

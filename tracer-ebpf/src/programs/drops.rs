@@ -107,6 +107,8 @@ fn fill_drop_details(ctx: &RawTracePointContext, stage: u64, record: &mut Drop) 
     record.sighting.macs = zerocopy::transmute!(macs);
     record.reason = reason(ctx);
     record.gso_size = gso_size.into();
+    // The queueing layer keeps the first eight bytes for itself.
+    KernelPtr(skb.0 + 8).read_into(setting!(offsets.skb_cb), &mut record.control);
     sites::read(ctx, stage, &mut record.site);
 }
 

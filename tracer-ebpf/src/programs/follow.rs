@@ -165,13 +165,38 @@ fn follow_new_tuple(packet: &Packet, point: HookPoint, socket: u64) -> Option<Fl
         }
         return None;
     }
+    if packet.kind == kind::DATAGRAM {
+        store_client_port(packet, info.dns);
+    }
     (!packet.can_start_flow() || admit(packet.key, point, &info, socket)).then(|| {
         follow_tuple(&packet.tuple, &info, packet.key, point, packet.len);
-        if packet.kind == kind::DATAGRAM {
-            client_ports::store(&packet.tuple);
-        }
         info
     })
+}
+
+/// Stores the source of a datagram with a new tuple. It must be called before the key is stored.
+#[inline(never)]
+fn store_client_port(packet: &Packet, dns: u32) {
+    let is_first = KEYS.get(packet.key).is_none();
+    let unplaced = if is_first { Tracking::from_dns_flag(dns) } else { Tracking::Ignore };
+    client_ports::store(&packet.tuple, unplaced);
+}
+
+/// Follows a datagram of no known tuple as a reply, if it is for a client whose request vanished.
+#[inline(never)]
+pub fn on_unknown_datagram(packet: &Packet, point: HookPoint) -> Tracking {
+    let is_known = followed_flow(tuple_id(&packet.tuple).0).is_some();
+    let tracking =
+        if is_known { Tracking::Ignore } else { client_ports::take_reply(&packet.tuple) };
+    if tracking != Tracking::Ignore {
+        let info = flow_info(&packet.tuple, tracking.dns());
+        follow_tuple(&packet.tuple, &info, packet.key, point, packet.len);
+        follow_key(packet.key, point, &info);
+        if let Some(flow) = followed_flow(tuple_id(&packet.tuple).0) {
+            flow.value.request_direction ^= 1;
+        }
+    }
+    tracking
 }
 
 /// Records that a UDP tuple is not followed, so that its next datagrams in this epoch skip the

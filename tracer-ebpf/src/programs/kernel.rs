@@ -28,6 +28,14 @@ impl KernelPtr {
             value.assume_init()
         }
     }
+
+    /// Like [`Self::read`], for a value that is too large to pass through the stack.
+    #[inline(always)]
+    pub fn read_into<T: FromBytes>(self, offset: u32, value: &mut T) {
+        let from = self.0.wrapping_add(offset.into()) as *const _;
+        // SAFETY: the helper checks the address, and any bytes are a valid `T`.
+        unsafe { bpf_probe_read_kernel((&raw mut *value).cast(), size_of::<T>() as u32, from) };
+    }
 }
 
 /// Reads the member of `object` that a field of `Offsets` names.

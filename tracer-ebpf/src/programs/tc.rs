@@ -168,7 +168,10 @@ fn observe(ctx: &TcContext, hook: u32, ethernet: bool) -> Option<()> {
     hide_fields(packet);
     // SAFETY: the context is the helper's argument.
     let socket = unsafe { bpf_get_socket_cookie(ctx.skb.skb.cast()) };
-    let tracking = follow::on_packet(packet, point, socket);
+    let mut tracking = follow::on_packet(packet, point, socket);
+    if tracking == Tracking::Ignore && hook == hook::TC_INGRESS && packet.kind == kind::DATAGRAM {
+        tracking = follow::on_unknown_datagram(packet, point);
+    }
     (tracking != Tracking::Ignore).then_some(())?;
     report(ctx, packet, &HookContext { socket, hook, dns: tracking.dns(), start, ethernet });
     if packet.fragment == fragment::FIRST && packet.kind == kind::DATAGRAM {

@@ -7,6 +7,7 @@
 //! Internal to viptrace. Nothing here is a stable API.
 #![forbid(unsafe_code)]
 
+mod audit;
 pub mod datapath;
 mod dedup;
 mod engine;
@@ -22,6 +23,7 @@ mod sampler;
 mod verdict;
 mod world;
 
+pub use audit::frontends_to_audit;
 pub use dedup::Deduplicator;
 pub use engine::{Engine, Output};
 pub use flows::{is_always_harmless, is_completed_transmission};

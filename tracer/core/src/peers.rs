@@ -70,7 +70,7 @@ impl CrossNodeFlows {
         // Datagrams from different sockets can share a key, and a new SYN can reuse old ports.
         match tuple.proto {
             Protocol::Tcp => by_key,
-            Protocol::Udp => by_tuple.or(by_key),
+            _ => by_tuple.or(by_key),
         }
     }
 

@@ -6,6 +6,7 @@ use std::{
 };
 
 use tracer_core::model::{
+    cilium::DropNotice,
     net::{IfIndex, Mac, NetnsId, PacketKey, Protocol, SocketId, Time, Tuple},
     observation::{Call, Observation, SocketEvent, SocketStep, Syscall},
     packet::{
@@ -68,7 +69,9 @@ pub fn decode(names: &Names, sent: &mut SentPackets, bytes: &[u8]) -> Option<Obs
             if sent.learn(&record.site, names) {
                 return None;
             }
+            let [words @ .., _] = record.control;
             let drop = Drop {
+                notice: DropNotice::from_words(words),
                 netns,
                 reason: names.reason(record.reason),
                 function: names.function(record.site.location),

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tracer_core::model::cluster::ClusterState;
 
-use super::{objects::Object, store::Store};
+use super::{kind::Kind, objects::Object, store::Store};
 
 const MAX_YAML_DEPTH: usize = 64;
 
@@ -79,11 +79,14 @@ fn yaml(text: &str) -> Result<Vec<Document>> {
 
 fn add_document(store: &mut Store, Document { items, fields }: Document) -> Result<()> {
     let kind = fields.get("kind").and_then(Value::as_str).unwrap_or("List").to_string();
+    // A tool may give any list the version `v1`, which says nothing of its items' group.
+    let group =
+        Kind::group_in(fields.get("apiVersion")).filter(|it| !it.is_empty()).map(String::from);
     let Some(item_kind) = kind.strip_suffix("List") else {
         return Object::read(&kind, fields.into()).map(|object| store.extend(object));
     };
     // An empty list of one kind says that there is none of it.
-    item_kind.parse().into_iter().for_each(|kind| store.know(kind));
+    Kind::named(item_kind, group.as_deref()).into_iter().for_each(|kind| store.know(kind));
     for item in items.into_iter().flatten() {
         match item {
             Item::Read(object) => store.extend(object?),

@@ -18,7 +18,8 @@ use tracer_core::model::{
 use super::{
     Update,
     access::{self, Access, Connection},
-    objects::{Kind, Object},
+    kind::Kind,
+    objects::Object,
     saved::StateDir,
     store::Store,
     watch::{self, KINDS, WatchEvent},
@@ -67,7 +68,9 @@ struct ApiWatcher {
 #[derive(Default)]
 struct WatchCache {
     store: Store,
-    listed_kinds: BTreeSet<Kind>,
+    /// The kinds that are asked for, and those of them for which no answer has come yet.
+    wanted: Vec<Kind>,
+    unlisted: BTreeSet<Kind>,
     relisted: bool,
     kinds: BTreeSet<Kind>,
     services: BTreeSet<Name>,
@@ -91,8 +94,14 @@ impl ApiWatcher {
 
     async fn stay_connected(&mut self) -> Result<Infallible> {
         let Connection { client, from } = self.access.connect().await?;
-        let (mut events, mut cache) =
-            (watch::everything(&client, &self.node), WatchCache::default());
+        let others = watch::other_policies(&client).await;
+        let mut events = watch::everything(&client, &self.node, &others);
+        let wanted = [&KINDS[..], &others].concat();
+        let mut cache = WatchCache {
+            unlisted: wanted.iter().copied().collect(),
+            wanted,
+            ..WatchCache::default()
+        };
         let mut due = Some(tokio::time::Instant::now() + FIRST_LIST);
         loop {
             let next = match due {
@@ -180,7 +189,7 @@ impl ApiWatcher {
 
 impl WatchCache {
     fn is_whole(&self) -> bool {
-        self.listed_kinds.len() == KINDS.len()
+        self.unlisted.is_empty()
     }
 
     fn apply(&mut self, event: WatchEvent) {
@@ -193,12 +202,12 @@ impl WatchCache {
                 self.store.replace(kind, objects);
                 self.relisted |= first_or_wide || ranges(&self.store) != before;
                 self.kinds.insert(kind);
-                self.listed_kinds.insert(kind);
+                self.unlisted.remove(&kind);
             }
             WatchEvent::Denied(kind) => {
                 self.relisted |= self.store.knows(kind);
                 self.store.forget(kind);
-                self.listed_kinds.insert(kind);
+                self.unlisted.remove(&kind);
             }
             // Most changes to an object are to fields that do not matter here.
             WatchEvent::Applied(object) if self.store.holds(&object) => {}
@@ -226,14 +235,17 @@ impl WatchCache {
             services: services.map(|name| (name.clone(), store.service(&name))).collect(),
             pods: kinds.contains(&Kind::Pod).then(|| store.pods()).flatten(),
             nodes: kinds.contains(&Kind::Node).then(|| store.nodes()).flatten(),
-            policies: kinds.contains(&Kind::NetworkPolicy).then(|| store.policies()).flatten(),
+            policies: kinds.iter().any(|kind| kind.is_policy()).then(|| store.policies()).flatten(),
         }
     }
 
     fn state(&self, from: &str) -> ClusterState {
         // Clusters before 1.33 have no ServiceCIDRs.
-        let denied =
-            KINDS.into_iter().filter(|kind| !self.store.knows(*kind) && *kind != Kind::ServiceCIDR);
+        let denied = self
+            .wanted
+            .iter()
+            .copied()
+            .filter(|kind| !self.store.knows(*kind) && *kind != Kind::ServiceCIDR);
         let gaps = denied
             .map(|kind| format!("{kind} objects, which these credentials may not list and watch"));
         ClusterState {

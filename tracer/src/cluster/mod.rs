@@ -1,9 +1,12 @@
 //! Cluster state: Services, endpoints, pods, nodes and policies.
 
 pub mod access;
+mod fields;
 mod file;
+mod kind;
 mod live;
 mod objects;
+mod policies;
 mod saved;
 mod store;
 #[cfg(test)]

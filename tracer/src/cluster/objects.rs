@@ -1,43 +1,24 @@
 //! The few fields of Kubernetes objects that viptrace needs. All others are ignored.
 
 use std::{
-    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::UNIX_EPOCH,
 };
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use itertools::Itertools;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tracer_core::model::{
     cluster::{Node, Pod, Policy},
-    net::{Family, Protocol},
-    selector::{Labels, Operator, Requirement, Selector},
-    service::{Endpoint, EndpointState, Name, Service, ServicePort},
+    net::Family,
+    service::{
+        Endpoint, EndpointDetails, EndpointState, LastChanges, Name, Service, ServiceDetails,
+        ServicePort,
+    },
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
-pub enum Kind {
-    Service,
-    EndpointSlice,
-    Pod,
-    Node,
-    NetworkPolicy,
-    ServiceCIDR,
-}
-
-impl Kind {
-    pub fn group(self) -> &'static str {
-        match self {
-            Self::Service | Self::Pod | Self::Node => "",
-            Self::EndpointSlice => "discovery.k8s.io",
-            Self::NetworkPolicy | Self::ServiceCIDR => "networking.k8s.io",
-        }
-    }
-}
+use super::{fields::Fields, kind::Kind, policies};
 
 #[derive(PartialEq)]
 pub enum Object {
@@ -47,37 +28,39 @@ pub enum Object {
         id: Box<str>,
         service: Name,
         endpoints: Box<[Endpoint]>,
+        /// When it last changed, in seconds since the Unix epoch.
+        changed: Option<u64>,
     },
     /// A pod. None if it has finished, since its address may be another pod's by now.
     Pod(Name, Option<Arc<Pod>>),
     Node(Box<Node>),
-    Policy(Box<Policy>),
+    Policy(Kind, Box<Policy>),
     Ranges(Name, Vec<IpNet>),
 }
 
 impl Object {
     /// None for a kind that is not needed, or is another API group's of the same name.
     pub fn read(kind: &str, value: Value) -> Result<Option<Self>> {
-        let version = value["apiVersion"].as_str();
-        let group = version.map(|version| version.split_once('/').map_or("", |(group, _)| group));
-        let ours =
-            kind.parse().ok().filter(|kind: &Kind| group.is_none_or(|group| group == kind.group()));
-        let read = match ours {
-            Some(Kind::Service) => service,
-            Some(Kind::Pod) => pod,
-            Some(Kind::Node) => node,
-            Some(Kind::EndpointSlice) => slice,
-            Some(Kind::NetworkPolicy) => policy,
-            Some(Kind::ServiceCIDR) => ranges,
-            None => return Ok(None),
-        };
-        let object = Fields(&value);
+        let group = Kind::group_in(value.get("apiVersion"));
+        Kind::named(kind, group).map(|kind| Self::of_kind(kind, &value)).transpose()
+    }
+
+    pub fn of_kind(kind: Kind, value: &Value) -> Result<Self> {
+        let object = Fields(value);
         let name =
             object.text("/metadata/name").with_context(|| format!("a {kind} has no name"))?;
         let name =
             Name::new(&object.text("/metadata/namespace").unwrap_or("default".into()), &name);
-        read(name.clone(), object).map(Some).with_context(|| {
-            format!("{kind} {}", if kind == "Node" { name.name() } else { name.as_str() })
+        let read = match kind {
+            Kind::Service => service(name.clone(), object),
+            Kind::Pod => pod(name.clone(), object),
+            Kind::Node => node(name.clone(), object),
+            Kind::EndpointSlice => slice(name.clone(), object),
+            Kind::ServiceCIDR => ranges(name.clone(), object),
+            _ => policies::read(kind, name.clone(), object).map(|it| Self::Policy(kind, it.into())),
+        };
+        read.with_context(|| {
+            format!("{kind} {}", if kind == Kind::Node { name.name() } else { name.as_str() })
         })
     }
 
@@ -87,7 +70,7 @@ impl Object {
             Self::Slice { .. } => Kind::EndpointSlice,
             Self::Pod(..) => Kind::Pod,
             Self::Node(_) => Kind::Node,
-            Self::Policy(_) => Kind::NetworkPolicy,
+            Self::Policy(kind, _) => *kind,
             Self::Ranges(..) => Kind::ServiceCIDR,
         }
     }
@@ -98,7 +81,7 @@ impl Object {
             Self::Slice { id, service, .. } => format!("{service} {id}"),
             Self::Node(node) => node.name.clone(),
             Self::Service(service) => service.name.to_string(),
-            Self::Policy(policy) => policy.name.to_string(),
+            Self::Policy(_, policy) => policy.name.to_string(),
             Self::Pod(name, _) | Self::Ranges(name, _) => name.to_string(),
         }
     }
@@ -111,72 +94,6 @@ impl Object {
             _ => None,
         }
     }
-}
-
-/// Reads fields by JSON pointer. A null is the same as a missing field.
-#[derive(Clone, Copy)]
-struct Fields<'a>(&'a Value);
-
-impl<'a> Fields<'a> {
-    fn at(self, pointer: &str) -> Option<&'a Value> {
-        self.0.pointer(pointer).filter(|value| !value.is_null())
-    }
-
-    fn get<T: DeserializeOwned>(self, pointer: &str) -> Result<Option<T>> {
-        let value = self.at(pointer).map(|value| {
-            T::deserialize(value).with_context(|| format!("{} is {value}", &pointer[1..]))
-        });
-        value.transpose()
-    }
-
-    fn text(self, pointer: &str) -> Option<String> {
-        self.at(pointer).map(scalar).filter(|text| !text.is_empty())
-    }
-
-    fn is(self, pointer: &str, expected: &str) -> bool {
-        self.text(pointer).is_some_and(|text| text == expected)
-    }
-
-    fn each(self, pointer: &str) -> impl Iterator<Item = Fields<'a>> + Clone + use<'a> {
-        self.at(pointer).and_then(Value::as_array).into_iter().flatten().map(Fields)
-    }
-
-    fn labels(self, pointer: &str) -> Labels {
-        let labels = self.at(pointer).and_then(Value::as_object).into_iter().flatten();
-        BTreeMap::from_iter(labels.map(|(key, value)| (key.clone(), scalar(value)))).into()
-    }
-
-    /// The addresses or ranges in a list and in its older single field. `None` marks a headless Service.
-    fn parsed<T: std::str::FromStr + PartialEq>(
-        self,
-        list: &str,
-        item: &str,
-        single: Option<&str>,
-    ) -> Result<Vec<T>> {
-        let texts = self
-            .each(list)
-            .filter_map(|entry| entry.text(item))
-            .chain(single.and_then(|single| self.text(single)));
-        let parse = |text: String| {
-            text.trim()
-                .parse()
-                .ok()
-                .with_context(|| format!("`{text}` in {} is not an address", &list[1..]))
-        };
-        let parsed: Result<Box<[T]>> =
-            texts.unique().filter(|text| text != "None").map(parse).collect();
-        parsed.map(Vec::from)
-    }
-
-    /// None for SCTP, which is not traced.
-    fn protocol(self) -> Option<Protocol> {
-        self.text("/protocol").map_or(Some(Protocol::Tcp), |protocol| protocol.parse().ok())
-    }
-}
-
-/// YAML reads an unquoted `1` or `true` as what it looks like, even in a label.
-fn scalar(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
 fn service(name: Name, object: Fields<'_>) -> Result<Object> {
@@ -204,7 +121,64 @@ fn service(name: Name, object: Fields<'_>) -> Result<Object> {
         internal_local: object.is("/spec/internalTrafficPolicy", "Local"),
         external_local: object.is("/spec/externalTrafficPolicy", "Local"),
         endpoints: None,
+        details: service_details(object),
     })))
+}
+
+fn service_details(object: Fields<'_>) -> ServiceDetails {
+    const TOPOLOGY: [&str; 2] =
+        ["service.kubernetes.io/topology-mode", "service.kubernetes.io/topology-aware-hints"];
+    const CUSTOMISING: [&str; 6] = [
+        "service.cilium.io/global",
+        "io.cilium/global-service",
+        "service.cilium.io/type",
+        "service.cilium.io/node",
+        "service.cilium.io/node-selector",
+        "service.cilium.io/proxy-delegation",
+    ];
+    let has_any = |keys: &[&str]| {
+        let annotations = object.at("/metadata/annotations").unwrap_or(&Value::Null);
+        let mut values = keys.iter().filter_map(|key| annotations.get(key));
+        values.any(|value| {
+            !matches!(value.as_str(), Some("false" | "Disabled" | "disabled" | "none"))
+        })
+    };
+    let proxied =
+        object.each("/status/loadBalancer/ingress").filter(|it| it.is("/ipMode", "Proxy"));
+    ServiceDetails {
+        has_other_proxy: object
+            .at("/metadata/labels/service.kubernetes.io~1service-proxy-name")
+            .is_some(),
+        proxied_ips: proxied
+            .filter_map(|ingress| ingress.text("/ip")?.trim().parse().ok())
+            .collect(),
+        prefers_near: object.text("/spec/trafficDistribution").is_some() || has_any(&TOPOLOGY),
+        is_customised: has_any(&CUSTOMISING),
+        changed: LastChanges { service: last_change(object), endpoints: None },
+    }
+}
+
+/// The latest of an object's timestamps. A writer that owns only its labels and annotations does
+/// not count.
+fn last_change(object: Fields<'_>) -> Option<u64> {
+    const TRIGGER: &str = "/metadata/annotations/endpoints.kubernetes.io~1last-change-trigger-time";
+    let owns_content = |writer: &Fields<'_>| {
+        let owned = writer.at("/fieldsV1").and_then(Value::as_object);
+        owned.is_none_or(|fields| fields.keys().any(|key| key != "f:metadata"))
+    };
+    let written =
+        object.each("/metadata/managedFields").filter(owns_content).map(|it| it.time("/time"));
+    written.chain(["/metadata/creationTimestamp", TRIGGER].map(|at| object.time(at))).max()?
+}
+
+fn endpoint_details(endpoint: Fields<'_>, is_first_address: bool) -> Option<Box<EndpointDetails>> {
+    let names = |list| endpoint.each(list).filter_map(|hint| hint.text("/name")).collect();
+    let details = EndpointDetails {
+        for_zones: names("/hints/forZones"),
+        for_nodes: names("/hints/forNodes"),
+        is_optional: !is_first_address || endpoint.is("/conditions/terminating", "true"),
+    };
+    (details != EndpointDetails::default()).then(|| details.into())
 }
 
 fn slice(name: Name, object: Fields<'_>) -> Result<Object> {
@@ -225,7 +199,7 @@ fn slice(name: Name, object: Fields<'_>) -> Result<Object> {
             endpoint.text("/targetRef/name").filter(|_| endpoint.is("/targetRef/kind", "Pod"));
         let node: Option<Arc<str>> = endpoint.text("/nodeName").map(Into::into);
         let pod = pod.map(|pod| Name::new(&namespace, &pod));
-        for ip in endpoint.parsed::<IpAddr>("/addresses", "", None)? {
+        for (at, ip) in endpoint.parsed::<IpAddr>("/addresses", "", None)?.into_iter().enumerate() {
             for port in object.each("/ports") {
                 let (Some(number), Some(proto)) = (port.get("/port")?, port.protocol()) else {
                     continue;
@@ -237,6 +211,7 @@ fn slice(name: Name, object: Fields<'_>) -> Result<Object> {
                     state,
                     node: node.clone(),
                     pod: pod.clone(),
+                    details: endpoint_details(endpoint, at == 0),
                 });
             }
         }
@@ -245,7 +220,12 @@ fn slice(name: Name, object: Fields<'_>) -> Result<Object> {
     let id =
         format!("{} {}", name.name(), object.text("/addressType").or(listed).unwrap_or_default());
     let (id, endpoints) = (id.as_str().into(), endpoints.into());
-    Ok(Object::Slice { id, service: Name::new(name.namespace(), &owner), endpoints })
+    Ok(Object::Slice {
+        id,
+        service: Name::new(name.namespace(), &owner),
+        endpoints,
+        changed: last_change(object),
+    })
 }
 
 fn pod(name: Name, object: Fields<'_>) -> Result<Object> {
@@ -266,9 +246,6 @@ fn pod(name: Name, object: Fields<'_>) -> Result<Object> {
     let all_statuses = statuses.clone().chain(object.each("/status/initContainerStatuses"));
     let restarts: Vec<Option<u32>> =
         all_statuses.map(|status| status.get("/restartCount")).try_collect()?;
-    let created = object
-        .text("/metadata/creationTimestamp")
-        .and_then(|time| humantime::parse_rfc3339_weak(&time).ok());
     let runtime = object.text("/spec/runtimeClassName").unwrap_or_default();
     let pod = Pod {
         name: name.clone(),
@@ -280,9 +257,7 @@ fn pod(name: Name, object: Fields<'_>) -> Result<Object> {
         }),
         terminating: object.at("/metadata/deletionTimestamp").is_some(),
         restarts: restarts.into_iter().flatten().fold(0, u32::saturating_add),
-        created: created
-            .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
-            .map(|age| age.as_secs()),
+        created: object.time("/metadata/creationTimestamp"),
         meshed: containers
             .any(|container| PROXIES.iter().any(|proxy| container.is("/name", proxy)))
             || object.is("/metadata/annotations/ambient.istio.io~1redirection", "enabled"),
@@ -302,21 +277,7 @@ fn node(name: Name, object: Fields<'_>) -> Result<Object> {
         name: name.name().into(),
         addresses: addresses.into_iter().flatten().collect(),
         pod_cidrs: object.parsed("/spec/podCIDRs", "", Some("/spec/podCIDR"))?,
-    })))
-}
-
-fn policy(name: Name, object: Fields<'_>) -> Result<Object> {
-    let equal = |(key, value)| Requirement { key, operator: Operator::In, values: vec![value] };
-    let mut requirements: Vec<Requirement> =
-        object.get("/spec/podSelector/matchExpressions")?.unwrap_or_default();
-    requirements.extend(object.labels("/spec/podSelector/matchLabels").iter().cloned().map(equal));
-    let types: Vec<String> = object.get("/spec/policyTypes")?.unwrap_or_default();
-    let has = |wanted: &str| types.iter().any(|kind| kind == wanted);
-    Ok(Object::Policy(Box::new(Policy {
-        name,
-        pods: Selector(requirements),
-        ingress: has("Ingress") || types.is_empty(),
-        egress: has("Egress") || (types.is_empty() && object.each("/spec/egress").next().is_some()),
+        zone: object.text("/metadata/labels/topology.kubernetes.io~1zone"),
     })))
 }
 

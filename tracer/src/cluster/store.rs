@@ -7,7 +7,7 @@ use tracer_core::model::{
     service::{Name, Service},
 };
 
-use super::objects::{Kind, Object};
+use super::{kind::Kind, objects::Object};
 
 /// Each object by its kind and identity, so that one listed twice counts once. A kind that has no
 /// entry is unknown.
@@ -60,17 +60,21 @@ impl Store {
         let Object::Service(service) = self.0.get(&Kind::Service)?.get(name.as_str())? else {
             return None;
         };
+        let mut details = service.details.clone();
         let endpoints = self.0.get(&Kind::EndpointSlice).map(|slices| {
             // A slice's identity begins with its Service's name.
             let from_here =
                 slices.range(Box::<str>::from(format!("{name} "))..).map(|(_, slice)| slice);
             let own = from_here.map_while(|slice| match slice {
-                Object::Slice { service, endpoints, .. } if service == name => Some(endpoints),
+                Object::Slice { service, endpoints, changed, .. } if service == name => {
+                    details.changed.endpoints = details.changed.endpoints.max(*changed);
+                    Some(endpoints)
+                }
                 _ => None,
             });
             own.map(|endpoints| &endpoints[..]).collect::<Vec<_>>().concat()
         });
-        Some(Arc::new(Service { endpoints, ..(**service).clone() }))
+        Some(Arc::new(Service { endpoints, details, ..(**service).clone() }))
     }
 
     pub fn pods(&self) -> Option<Vec<Arc<Pod>>> {
@@ -88,10 +92,15 @@ impl Store {
     }
 
     pub fn policies(&self) -> Option<Vec<Policy>> {
-        self.list(Kind::NetworkPolicy, |object| match object {
-            Object::Policy(policy) => Some((**policy).clone()),
+        let policy = |object: &Object| match object {
+            Object::Policy(_, policy) => Some((**policy).clone()),
             _ => None,
-        })
+        };
+        let others = Kind::OTHER_POLICIES.into_iter().filter_map(|kind| self.list(kind, policy));
+        let others = others.filter(|list| !list.is_empty());
+        let lists =
+            Vec::from_iter(self.list(Kind::NetworkPolicy, policy).into_iter().chain(others));
+        (!lists.is_empty()).then(|| lists.concat())
     }
 
     pub fn ranges(&self) -> Vec<ipnet::IpNet> {

@@ -15,7 +15,6 @@ spec:
   selector: {version: 1, tier: no}
   ports:
   - port: 80
-  - {port: 9, protocol: SCTP}
   externalIPs:
 ---
 ---

@@ -14,10 +14,7 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 
-use super::{
-    access,
-    objects::{Kind, Object},
-};
+use super::{access, kind::Kind, objects::Object};
 use crate::background::jittered;
 
 /// The interval at which Nodes are listed. A watch would wake every agent at every node's
@@ -54,8 +51,30 @@ pub enum WatchEvent {
 
 type Stream = LocalBoxStream<'static, Result<WatchEvent>>;
 
+/// The further kinds of policy that the cluster has. Asking for those that it lacks would cost each
+/// node several requests a minute.
+pub async fn other_policies(client: &Client) -> Vec<Kind> {
+    let find = async {
+        let groups = client.list_api_groups().await.ok()?.groups;
+        let served = groups.iter().flat_map(|group| &group.versions);
+        let mut kinds = Vec::new();
+        for version in served.map(|version| &version.group_version) {
+            let mut its = Vec::from_iter(
+                Kind::OTHER_POLICIES.into_iter().filter(|it| it.api_version() == version),
+            );
+            if !its.is_empty() {
+                let listed = client.list_api_group_resources(version).await.ok()?.resources;
+                its.retain(|kind| listed.iter().any(|resource| resource.kind == kind.name()));
+                kinds.append(&mut its);
+            }
+        }
+        Some(kinds)
+    };
+    tokio::time::timeout(access::ANSWER, find).await.ok().flatten().unwrap_or_default()
+}
+
 /// After an error, what was listed can no longer be taken for current.
-pub fn everything(client: &Client, node: &str) -> Stream {
+pub fn everything(client: &Client, node: &str, other_policies: &[Kind]) -> Stream {
     let all = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
     // The API server's cache has an index for these, and etcd has none.
     let only = |field: &str| all.clone().fields(&format!("{field}={node}")).any_semantic();
@@ -82,18 +101,19 @@ pub fn everything(client: &Client, node: &str) -> Stream {
             async move { access::ping(&client).await.map(|()| WatchEvent::Alive) }
         }),
     ];
-    stream::select_all(streams).boxed_local()
+    let others = other_policies.iter().map(|kind| watch(client, *kind, all.clone()));
+    stream::select_all(streams.into_iter().chain(others)).boxed_local()
 }
 
 fn api(client: &Client, kind: Kind) -> Api<DynamicObject> {
-    let kind = GroupVersionKind::gvk(kind.group(), "v1", &kind.to_string());
+    let kind = GroupVersionKind::gvk(kind.group(), kind.version(), kind.name());
     Api::all_with(client.clone(), &ApiResource::from_gvk(&kind))
 }
 
 fn compact(kind: Kind, object: DynamicObject) -> Option<Object> {
     let read = serde_json::to_value(object).map_err(Into::into);
-    let read = read.and_then(|value| Object::read(&kind.to_string(), value));
-    read.inspect_err(|error| tracing::warn!("skipping an object: {error:#}")).ok()?
+    let read = read.and_then(|value| Object::of_kind(kind, &value));
+    read.inspect_err(|error| tracing::warn!("skipping an object: {error:#}")).ok()
 }
 
 fn is_denial(error: &kube::Error) -> bool {

@@ -9,7 +9,7 @@ use super::{
     Exit,
     options::{FilterOptions, NodeOptions, OutputOptions, ProbeFlags, duration},
 };
-use crate::run::{Probing, Rounds, Until};
+use crate::run::{Auditing, Probing, Rounds, Session, Until};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -31,6 +31,9 @@ pub struct Check {
     /// Repeat until the node is healthy, for at most this long
     #[arg(long, value_name = "D", value_parser = duration)]
     wait: Option<Duration>,
+    /// Do not compare the node's Service rules with the cluster's
+    #[arg(long)]
+    no_audit: bool,
     #[command(flatten)]
     flows: FilterOptions,
     #[command(flatten)]
@@ -55,7 +58,8 @@ impl Check {
             is_over: Box::new(move |verdict| exit(verdict) == Exit::Healthy),
         });
         let probing = Probing::new(&node, self.probes.options(), rounds);
-        let session = self.output.session(node, Some(probing))?;
+        let auditing = (!self.no_audit).then(|| Auditing::start(&node)).transpose()?;
+        let session = Session { auditing, ..self.output.session(node, Some(probing))? };
         Ok(exit(&session.run(Until { probes_done: true, ..Until::default() }).await?))
     }
 }

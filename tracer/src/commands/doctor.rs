@@ -7,7 +7,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use serde::Serialize;
 use tracer_core::{
-    datapath::{Cni, Proxy, Switch},
+    datapath::{Cni, NodeView, Proxy, Switch},
     model::{
         cluster::Cluster,
         host::{CniConfig, Role},
@@ -142,7 +142,13 @@ impl DoctorReport {
         );
 
         let ruleset = node.answerer.firewalls.read(node.run().netns).await;
-        let proxies = Family::ALL.map(|family| Proxy::detect(host, ruleset.as_ref().ok(), family));
+        let programs = node.config.cgroup().and_then(|top| programs::at_connect(top).ok());
+        let proxy = |(is_for_pod, family)| {
+            let view = NodeView::new(host, is_for_pod).with_rules(ruleset.as_ref().ok(), family);
+            Proxy::detect(view.with_connect_programs(programs.as_deref()))
+        };
+        let proxies =
+            [true, false].into_iter().cartesian_product(Family::ALL).map(proxy).collect_vec();
         self.add(
             "proxy mode",
             Ok(or_none(

@@ -45,7 +45,7 @@ pub struct Cli {
 enum Command {
     /// Follow flows hop by hop, then give the verdict
     Trace(trace::Trace),
-    /// Probe the Services, then give the verdict
+    /// Probe the Services and audit their rules, then give the verdict
     Check(check::Check),
     /// Judge the node continuously, and serve its verdict and metrics
     Monitor(monitor::Monitor),

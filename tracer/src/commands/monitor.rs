@@ -17,7 +17,7 @@ use super::{
 use crate::{
     output::{Format, Printer, publish::Publisher},
     record::{FlightFolder, Recorder},
-    run::{Daemon, Probing, Rounds, Session, Until},
+    run::{Auditing, Daemon, Probing, Rounds, Session, Until},
 };
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
@@ -66,6 +66,9 @@ pub struct Monitor {
     /// Send no probes; an idle node is then unknown
     #[arg(long, conflicts_with = "probe_interval")]
     no_probe: bool,
+    /// Do not compare the node's Service rules with the cluster's
+    #[arg(long)]
+    no_audit: bool,
 }
 
 fn period(text: &str) -> Result<Duration, String> {
@@ -117,9 +120,10 @@ impl Monitor {
         }
         let probing = (!self.no_probe)
             .then(|| Probing::new(&node, self.probes.options(), Rounds::Every(interval)));
+        let auditing = (!self.no_audit).then(|| Auditing::start(&node)).transpose()?;
         let recorder = folder.map(Recorder::in_folder);
         let printer = Printer::new(self.output);
-        let session = Session { node, printer, recorder, probing, daemon: Some(daemon) };
+        let session = Session { node, printer, recorder, probing, auditing, daemon: Some(daemon) };
         Ok(Exit::by_status(
             session.run(Until { duration: self.duration, ..Until::default() }).await?.status,
         ))

@@ -85,7 +85,7 @@ impl FilterOptions {
 }
 
 fn protocol(text: &str) -> Result<Protocol, &'static str> {
-    text.parse().map_err(|_| "expected tcp or udp")
+    text.parse().ok().filter(|proto| *proto != Protocol::Sctp).ok_or("expected tcp or udp")
 }
 
 fn hook(text: &str) -> Result<Hook, &'static str> {
@@ -105,6 +105,11 @@ fn ignore(text: &str) -> Result<Ignore, String> {
 pub fn duration(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text)
         .map_err(|error| format!("{error}; write it like 500ms, 10s or 5m"))
+}
+
+fn rule_lag(text: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(600);
+    Some(duration(text)?).filter(|lag| *lag <= LONGEST).ok_or("expected at most 10m".into())
 }
 
 #[derive(Args)]
@@ -140,6 +145,9 @@ pub struct NodeOptions {
     /// The range of ClusterIPs; repeat it for each family
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     service_cidr: Vec<IpNet>,
+    /// The time that the proxy may take to apply a change to a Service, up to 10m
+    #[arg(long, value_name = "D", default_value = "15s", value_parser = rule_lag)]
+    rule_lag: Duration,
     /// This node's name [default: the host name]
     #[arg(long, value_name = "NAME", env = "NODE_NAME")]
     node: Option<String>,
@@ -207,6 +215,7 @@ impl NodeOptions {
                 .cni_conf_dir
                 .map_or_else(|| cni::usual_folders(&host_root), |folder| vec![folder]),
             host_root,
+            rule_lag: self.rule_lag,
             capture: capture::Config {
                 btf: self.btf,
                 object: self.object,
@@ -312,6 +321,6 @@ impl OutputOptions {
             .map(|path| Recorder::create(&path, self.force, self.rotate.map(|size| size.0)))
             .transpose()?;
         let printer = Printer::live(self.output, streams);
-        Ok(Session { node, printer, recorder, probing, daemon: None })
+        Ok(Session { node, printer, recorder, probing, auditing: None, daemon: None })
     }
 }

@@ -5,7 +5,7 @@ use std::{
     fs::File,
     io::{self, Write},
     os::unix::fs::OpenOptionsExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
 };
@@ -17,6 +17,7 @@ use nix::{
 };
 
 use super::{Exit, options::duration};
+use crate::run::CALLER_RENEWS_STATE;
 
 #[derive(clap::Subcommand)]
 pub enum Remote {
@@ -27,6 +28,8 @@ pub enum Remote {
     },
     /// Copy stdin to a new file
     Put { file: PathBuf },
+    /// Copy stdin over a file in the current folder, so that no reader sees half of it
+    Replace { file: PathBuf },
     /// Copy a file to stdout
     Get { file: PathBuf },
     /// Run viptrace, interrupt it when stdin ends, and give its exit status as stderr's last line
@@ -45,6 +48,9 @@ impl Remote {
                 new.and_then(|mut new| io::copy(&mut io::stdin(), &mut new))
                     .with_context(|| format!("cannot write {}", file.display()))?;
             }
+            Self::Replace { file } => {
+                replace(&file).with_context(|| format!("cannot write {}", file.display()))?
+            }
             Self::Get { file } => {
                 File::open(&file)
                     .and_then(|mut open| io::copy(&mut open, &mut io::stdout()))
@@ -60,10 +66,17 @@ impl Remote {
     }
 }
 
+fn replace(file: &Path) -> Result<()> {
+    let mut new = tempfile::NamedTempFile::new_in(".")?;
+    io::copy(&mut io::stdin(), &mut new)?;
+    Ok(new.persist(file).map(drop)?)
+}
+
 /// `kubectl exec` passes no signal on. Its stdin ends when the caller closes it, or has gone.
 async fn supervise(arguments: &[OsString]) -> Result<i32> {
     let mut command = tokio::process::Command::new(std::env::current_exe()?);
-    let mut child = command.args(arguments).stdin(Stdio::null()).spawn()?;
+    let mut child =
+        command.args(arguments).env(CALLER_RENEWS_STATE, "1").stdin(Stdio::null()).spawn()?;
     let (closed, has_closed) = tokio::sync::oneshot::channel();
     std::thread::spawn(|| closed.send(io::copy(&mut io::stdin(), &mut io::sink())));
     tokio::select! {

@@ -5,13 +5,14 @@ use std::{fs, io, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tracer_core::model::{
+    net::Family,
     observation::Observation,
     query::{Answer, Query},
 };
 
 use super::{
-    conntrack, firewall::Firewalls, links, netlink::Netlink, netns::Namespaces, ports, programs,
-    routes, sockets, traffic_control,
+    cilium, conntrack, firewall::Firewalls, links, netlink::Netlink, netns::Namespaces, ports,
+    programs, routes, sockets, traffic_control,
 };
 use crate::background;
 
@@ -22,6 +23,7 @@ pub struct Answerer {
     pub namespaces: Namespaces,
     pub firewalls: Firewalls,
     pub cgroup: Option<PathBuf>,
+    pub host_root: PathBuf,
 }
 
 /// Takes queries to the thread that answers them.
@@ -104,6 +106,16 @@ impl Answerer {
                 Answer::Programs(programs::at(question.hook, self.cgroup.as_deref())?)
             }
             Query::Qdiscs(question) => Answer::Qdiscs(traffic_control::qdiscs(question.link)?),
+            Query::CiliumService(question) => Answer::CiliumService(
+                cilium::Services::open(&self.host_root, Family::of(question.address.ip()))?
+                    .look_up(question.proto, question.address)?,
+            ),
+            Query::CiliumEndpoint(question) => Answer::CiliumEndpoint(
+                cilium::Endpoints::open(&self.host_root)?.look_up(question.address)?,
+            ),
+            Query::CiliumIdentity(question) => {
+                Answer::CiliumIdentity(cilium::identity(&self.host_root, question.address)?)
+            }
             Query::Firewall(_) => anyhow::bail!("a ruleset is read by other processes"),
         })
     }

@@ -1,16 +1,20 @@
-//! The two `bpf()` commands that aya has no suitable call for.
+//! The `bpf()` commands that aya has no suitable call for.
 
 use std::{
+    ffi::CString,
     io,
-    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    path::Path,
 };
 
+use aya::maps::{MapData, MapType};
 pub use aya_obj::generated::bpf_attach_type as AttachType;
 use aya_obj::generated::{BPF_F_ALLOW_MULTI, bpf_attr, bpf_cmd};
 use nix::{errno::Errno, libc};
 use tracer_core::model::net::IfIndex;
 
 const BPF_F_QUERY_EFFECTIVE: u32 = 1;
+const BPF_F_RDONLY: u32 = 1 << 3;
 
 /// What a program is attached to.
 #[derive(Clone, Copy)]
@@ -84,6 +88,54 @@ fn query(target: Target<'_>, hook: AttachType, flags: u32) -> io::Result<Attache
     };
     ids.truncate(count as usize);
     Ok(Attached { ids, allow_multi: flags & BPF_F_ALLOW_MULTI != 0 })
+}
+
+/// Another program's pinned map. It is opened so that the kernel refuses any write.
+pub struct ReadOnlyMap {
+    map: MapData,
+    pub kind: MapType,
+    pub key_size: usize,
+    pub value_size: usize,
+}
+
+impl ReadOnlyMap {
+    pub fn open(path: &Path) -> anyhow::Result<Self> {
+        let path = CString::new(path.as_os_str().as_encoded_bytes())?;
+        // SAFETY: all zeros is a valid `bpf_attr`, and this member is the one that the command reads.
+        // The path outlives the call, which returns a new descriptor.
+        let descriptor = unsafe {
+            let mut attr: bpf_attr = std::mem::zeroed();
+            attr.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+            attr.__bindgen_anon_4.file_flags = BPF_F_RDONLY;
+            OwnedFd::from_raw_fd(call(bpf_cmd::BPF_OBJ_GET, &mut attr)?)
+        };
+        let map = MapData::from_fd(descriptor)?;
+        let info = map.info()?;
+        let (key_size, value_size) = (info.key_size() as usize, info.value_size() as usize);
+        Ok(Self { map, kind: info.map_type()?, key_size, value_size })
+    }
+
+    /// Looks a key up in a hash map or a prefix trie.
+    pub fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        let has_one_value =
+            matches!(self.kind, MapType::Hash | MapType::LruHash | MapType::LpmTrie);
+        if key.len() != self.key_size || !has_one_value {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let mut value = vec![0_u8; self.value_size];
+        // SAFETY: as above. The kernel reads one key and writes one value, and both have its sizes.
+        let result = unsafe {
+            let mut attr: bpf_attr = std::mem::zeroed();
+            attr.__bindgen_anon_2.map_fd = self.map.fd().as_fd().as_raw_fd() as u32;
+            attr.__bindgen_anon_2.key = key.as_ptr() as u64;
+            attr.__bindgen_anon_2.__bindgen_anon_1.value = value.as_mut_ptr() as u64;
+            call(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &mut attr)
+        };
+        match result {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            result => result.map(|_| Some(value)),
+        }
+    }
 }
 
 /// # Safety

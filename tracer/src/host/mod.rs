@@ -3,6 +3,7 @@
 mod answers;
 pub mod bpf;
 pub mod cgroups;
+pub mod cilium;
 pub mod cni;
 pub mod conntrack;
 pub mod descriptors;
@@ -18,6 +19,7 @@ pub mod resolver;
 mod roles;
 mod routes;
 mod sockets;
+pub mod tools;
 pub mod traffic_control;
 mod watch;
 

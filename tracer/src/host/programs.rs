@@ -33,6 +33,15 @@ pub fn at(hook: ProgramHook, cgroup: Option<&Path>) -> Result<Vec<String>> {
     Ok(names.into_iter().filter(|name| !name.starts_with(OURS)).unique().collect())
 }
 
+/// The programs that run at `connect()` for a cgroup, without those of the cgroups below it.
+pub fn at_connect(cgroup: &Path) -> Result<Vec<String>> {
+    let cgroup = File::open(cgroup)?;
+    let hooks = [Attach::BPF_CGROUP_INET4_CONNECT, Attach::BPF_CGROUP_INET6_CONNECT];
+    let ids: Vec<Vec<u32>> =
+        hooks.iter().map(|hook| bpf::effective(cgroup.as_fd(), *hook)).try_collect()?;
+    Ok(by_id(&ids.concat()))
+}
+
 fn name(program: &ProgramInfo) -> String {
     match program.name() {
         [] => format!("program {}", program.id()),

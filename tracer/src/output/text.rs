@@ -8,7 +8,8 @@ use tracer_core::model::{
     cause::Scope,
     net::Brief,
     report::{
-        ClientKind, Finding, FlowReport, HopHook, HopReport, Outcome, Status, TargetResult, Verdict,
+        AuditReport, ClientKind, Finding, FlowReport, HopHook, HopReport, Outcome, Status,
+        TargetResult, Verdict,
     },
 };
 
@@ -74,6 +75,13 @@ pub fn verdict(verdict: &Verdict) -> String {
     if !verdict.probed_from.is_empty() {
         page.labelled("probes", &format!("from {}", verdict.probed_from.join(", ")));
     }
+    if let Some(AuditReport { read, frontends, endpoints }) = &verdict.audit {
+        let read = read.join(", ");
+        page.labelled(
+            "audit",
+            &format!("{frontends} frontends and {endpoints} endpoints, in {read}"),
+        );
+    }
     if let Some(state) = verdict.cluster_state.as_ref() {
         page.labelled("cluster", &format!("from {}", state.from));
     }
@@ -138,6 +146,7 @@ fn findings(page: &mut Page, group: &[&Finding], detailed: bool, verdict: &Verdi
                 &format!("{}  {} of {tried} flows", route(flow), first.count),
             );
         }
+        None if first.from_rules => page.headed(style, "RULES", &first.subject()),
         None => page.headed(style, "NODE", &verdict.node),
     }
     if detailed {

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
+use tracer_core::datapath::is_cnis_own_pod;
 use tracer_core::model::{
     cluster::{Cluster, Pod},
     filter::{Caller, Destination, Filter, Source},
@@ -97,6 +98,7 @@ impl Plan {
                     options.dns_names.iter().cloned().map(Payload::Lookup).collect()
                 }
                 Protocol::Udp => vec![Payload::Datagram],
+                Protocol::Sctp => Vec::new(),
             };
             let from = sources.iter().filter(|(family, _)| *family == Family::of(dst.ip()));
             let target = |((_, netns), payload): (&(Family, NetnsId), Payload)| ProbeTarget {
@@ -134,7 +136,7 @@ impl Planner<'_> {
     /// Returns the addresses to probe. Those of the API and DNS Services come first.
     fn targets(&self, untested: &mut Vec<String>) -> Result<Vec<Frontend>> {
         let to = self.filter.to.as_ref();
-        let services = self.services().filter(|service| self.filter.concerns(service));
+        let services = self.services().filter(|service| self.filter.holds_node_to(service));
         let services = services.sorted_by_key(|service| {
             (!service.name.is_api_service(), !service.name.is_dns_service())
         });
@@ -204,6 +206,13 @@ impl Planner<'_> {
                 frontends.join(", ")
             ));
         }
+        let of_others = self.services().filter(|it| !self.filter.holds_node_to(it) && to.is_none());
+        let of_others = of_others.map(|service| &service.name).join(", ");
+        if !of_others.is_empty() {
+            untested.push(format!(
+                "Services of another proxy, not probed or audited unless named with --to: {of_others}"
+            ));
+        }
         if !udp_ports.is_empty() {
             untested.push(format!(
                 "UDP ports not probed unless named with --to: {}",
@@ -215,10 +224,10 @@ impl Planner<'_> {
 
     fn ports_of(&self, service: &Service) -> Vec<Frontend> {
         let to = self.filter.to.as_ref();
-        let ports = service
-            .ports
-            .iter()
-            .filter(|p| self.filter.admits_proto(p.proto) && to.is_none_or(|to| to.covers_port(p)));
+        let ports =
+            service.ports.iter().filter(|p| p.proto != Protocol::Sctp).filter(|p| {
+                self.filter.admits_proto(p.proto) && to.is_none_or(|to| to.covers_port(p))
+            });
         let ips: Vec<IpAddr> = match to {
             Some(Destination::Network(net, _)) => {
                 service.addresses().filter(|ip| net.contains(ip)).collect()
@@ -277,7 +286,10 @@ impl Planner<'_> {
             )
         });
         let is_up = |network: &PodNetwork| {
-            self.host.links.get(&network.link).is_some_and(|link| link.carrier)
+            self.host
+                .links
+                .get(&network.link)
+                .is_some_and(|link| link.carrier && !is_cnis_own_pod(link))
         };
         let pods = pods.filter(|(network, pod)| {
             let is_fit = |monitor: &MonitorProbes| {
@@ -297,19 +309,19 @@ impl Planner<'_> {
             .min_by_key(|(network, pod)| (self.drawbacks(network, *pod), pod.map(|pod| &pod.name)));
         let own = self.host.addresses.iter().map(|address| address.net.addr()).collect_vec();
         let from_host = admits(ClientKind::Host, self.netns, &own, None);
+        let has_pods = (self.host.pods.keys().filter_map(|link| self.host.links.get(link)))
+            .any(|link| !is_cnis_own_pod(link));
         match chosen {
             Some((network, pod)) if network.has_guest || pod.is_some_and(|pod| pod.sandboxed) => {
                 let name = pod
                     .map_or_else(|| self.host.link_name(network.link), |pod| pod.name.to_string());
                 untested.push(format!("{name} runs in a virtual machine or sandbox: a probe from it bypasses the guest and its network stack"));
             }
-            None if !self.host.knows_every_pod() && self.host.pods.is_empty() => {
-                untested.push(format!(
-                    "no pod on {} can be entered, so only the host's view was probed",
-                    self.node
-                ))
-            }
-            None if !self.filter.names_a_client() && self.host.pods.is_empty() => {
+            None if !self.host.knows_every_pod() && !has_pods => untested.push(format!(
+                "no pod on {} can be entered, so only the host's view was probed",
+                self.node
+            )),
+            None if !self.filter.names_a_client() && !has_pods => {
                 untested.push(format!(
                     "no pod is on {}, so only the host's view was probed",
                     self.node

@@ -4,10 +4,11 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracer_core::model::{
     observation::Observation,
+    packet,
     query::{Answer, Query},
 };
 
-use super::stored::{Call, Fragment, Record, Sighting, SocketEvent, Stored};
+use super::stored::{Call, DropNotice, Fragment, Point, Record, Sighting, SocketEvent, Stored};
 
 pub const MAGIC: [u8; 12] = *b"\x89viptrace\r\n\0";
 pub const VERSION: u32 = 1;
@@ -29,6 +30,7 @@ const PACKET: [u8; 2] = [0xc1, 1];
 const CALL: [u8; 2] = [0xc1, 2];
 const SOCKET: [u8; 2] = [0xc1, 3];
 const FRAGMENT: [u8; 2] = [0xc1, 4];
+const NOTICED: [u8; 2] = [0xc1, 5];
 
 /// With its length.
 pub fn record(observation: &Observation) -> Result<Vec<u8>> {
@@ -39,6 +41,13 @@ pub fn record(observation: &Observation) -> Result<Vec<u8>> {
         postcard::to_extend(value, bytes)
     }
     Ok(with_length(&match observation {
+        Observation::Packet(sighting)
+            if let packet::Point::Drop(drop) = &sighting.point
+                && let Some(notice) = &drop.notice =>
+        {
+            let part: Option<Fragment> = Stored::store(&sighting.packet.fragment);
+            packed(NOTICED, &(Sighting::store(sighting), part, DropNotice::store(notice)))?
+        }
         Observation::Packet(sighting) => match &sighting.packet.fragment {
             Some(part) => packed(FRAGMENT, &(Sighting::store(sighting), Fragment::store(part)))?,
             None => packed(PACKET, &Sighting::store(sighting))?,
@@ -61,6 +70,12 @@ pub fn observation(record: &[u8]) -> Option<Observation> {
         Some((&FRAGMENT, rest)) => {
             let (mut sighting, part) = postcard::from_bytes::<(Sighting, Fragment)>(rest).ok()?;
             sighting.packet.fragment = Some(part);
+            Some(Observation::Packet(sighting.load()))
+        }
+        Some((&NOTICED, rest)) => {
+            let (mut sighting, part, notice): (Sighting, _, _) = postcard::from_bytes(rest).ok()?;
+            let Point::Drop(drop) = &mut sighting.point else { return None };
+            (drop.notice, sighting.packet.fragment) = (Some(notice), part);
             Some(Observation::Packet(sighting.load()))
         }
         Some((&CALL, rest)) => unpacked::<Call, _>(rest).map(Observation::Call),

@@ -16,6 +16,7 @@ const MOST_BLIND_SPOTS: usize = 50;
 enum Latest {
     Run,
     Mode,
+    RuleLag,
     Cluster,
     Cni,
     Untested,
@@ -38,6 +39,7 @@ impl Preamble {
         match observation {
             Observation::Run(_) => keep(Latest::Run),
             Observation::Mode(_) => keep(Latest::Mode),
+            Observation::RuleLag(_) => keep(Latest::RuleLag),
             Observation::Cluster(_) => keep(Latest::Cluster),
             Observation::Cni(_) => keep(Latest::Cni),
             Observation::Untested(_) => keep(Latest::Untested),

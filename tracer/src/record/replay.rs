@@ -92,7 +92,10 @@ fn read_ahead(
                 sighting.bytes = None;
             }
             // A record that is not about one flow may be a whole cluster's state.
-            let is_large = matches!(observation, Observation::Cluster(_) | Observation::Answer(..));
+            let is_large = matches!(
+                observation,
+                Observation::Cluster(_) | Observation::Answer(..) | Observation::Audit(_)
+            );
             batch.push(observation);
             if batch.len() == BATCH || is_large {
                 sender.send(std::mem::replace(&mut batch, Vec::with_capacity(BATCH)))?;

@@ -1,6 +1,7 @@
 //! A live run: its sources, the one loop that orders their observations, and the pipeline that
 //! records and judges them.
 
+mod auditing;
 mod daemon;
 mod follower;
 mod node;
@@ -11,6 +12,7 @@ mod session;
 mod signals;
 mod sources;
 
+pub use auditing::{Auditing, CALLER_RENEWS_STATE};
 pub use daemon::Daemon;
 pub use node::{Node, NodeConfig};
 pub use probing::{Probing, Rounds};

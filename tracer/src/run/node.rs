@@ -22,7 +22,7 @@ use crate::{
     cluster,
     host::{
         self, Answerer, NodeChanges, Watcher, cgroups, conntrack, firewall::Firewalls,
-        netns::Namespaces,
+        netns::Namespaces, tools::Tools,
     },
 };
 
@@ -32,6 +32,7 @@ const BASELINE_WAIT: Duration = Duration::from_millis(700);
 pub struct NodeConfig {
     pub host_root: PathBuf,
     pub cni_folders: Vec<PathBuf>,
+    pub rule_lag: Duration,
     pub capture: capture::Config,
 }
 
@@ -76,14 +77,16 @@ impl Node {
         let changes = NodeChanges::new()?;
         let mut watcher = Watcher::new(namespaces.clone())?;
         let host = watcher.refresh(&cluster, &run.node).context(NO_DUMP)?;
-        let firewalls = Firewalls::new(namespaces.clone(), &config.host_root);
+        let host_root = config.host_root.clone();
+        let tools = Tools { namespaces: namespaces.clone(), host_root: host_root.clone() };
+        let firewalls = Firewalls::new(tools);
         let cgroup = config.cgroup().map(Into::into);
         Ok(Self {
             first_cluster: cluster,
             follower: Follower::new(run, source, watcher, capture, config.cni_folders.clone()),
             events,
             changes,
-            answerer: Answerer { namespaces, firewalls, cgroup },
+            answerer: Answerer { namespaces, firewalls, cgroup, host_root },
             config,
             first_reading: host.map(Observation::Host),
         })
@@ -125,6 +128,7 @@ impl Node {
         (run.started, run.wall_clock) = (host::now(), host::wall_clock());
         let mut observations = vec![Observation::Run(Box::new(run.clone()))];
         observations.extend(mode.is_monitor().then_some(Observation::Mode(mode)));
+        observations.push(Observation::RuleLag(self.config.rule_lag));
         observations.push(Observation::Cluster(Box::new(cluster.state)));
         observations.extend(self.first_reading.take());
         observations.push(Observation::Cni(self.follower.cni.clone()));

@@ -121,8 +121,13 @@ impl Probing {
         self.schedule.as_ref().map_or((0, 0), Schedule::progress)
     }
 
-    /// Sends the probes that are due. Says whether the last round is over.
-    pub(super) fn advance(&mut self, engine: &Engine) -> Result<(Vec<Observation>, bool)> {
+    /// Sends the probes that are due. Says whether the last round is over. A round that `is_held`
+    /// waits for other work.
+    pub(super) fn advance(
+        &mut self,
+        engine: &Engine,
+        is_held: bool,
+    ) -> Result<(Vec<Observation>, bool)> {
         if let Some(start) = self.next_round {
             if Instant::now() < start {
                 return Ok((Vec::new(), false));
@@ -146,8 +151,9 @@ impl Probing {
             return Ok((Vec::new(), true));
         };
         schedule.poll(host::now()).into_iter().for_each(|request| sender.send(request));
+        let is_done = schedule.is_done() && !is_held;
         self.next_round = match &self.rounds {
-            _ if !schedule.is_done() => None,
+            _ if !is_done => None,
             Rounds::Until { limit, is_over }
                 if self.began.elapsed() + BETWEEN_ROUNDS < *limit
                     && !is_over(&engine.verdict()) =>
@@ -157,6 +163,6 @@ impl Probing {
             Rounds::Every(interval) => Some(self.round_began + *interval),
             Rounds::One | Rounds::Until { .. } => None,
         };
-        Ok((Vec::new(), schedule.is_done() && self.next_round.is_none()))
+        Ok((Vec::new(), is_done && self.next_round.is_none()))
     }
 }

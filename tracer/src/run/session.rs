@@ -15,7 +15,7 @@ use tracer_core::{
 };
 
 use super::{
-    Daemon, Node, Probing, node_thread::NodeThread, pipeline::Pipeline, signals::Signals,
+    Auditing, Daemon, Node, Probing, node_thread::NodeThread, pipeline::Pipeline, signals::Signals,
     sources::Sources,
 };
 use crate::{
@@ -49,6 +49,7 @@ pub struct Session {
     pub printer: Printer,
     pub recorder: Option<Recorder>,
     pub probing: Option<Probing>,
+    pub auditing: Option<Auditing>,
     pub daemon: Option<Daemon>,
 }
 
@@ -59,6 +60,7 @@ struct Running {
     queries: Queries,
     printer: LivePrinter,
     probing: Option<Probing>,
+    auditing: Option<Auditing>,
     daemon: Option<Daemon>,
     verdict: Option<Box<Verdict>>,
     polled: Instant,
@@ -75,7 +77,7 @@ impl Session {
     }
 
     async fn start(self) -> Result<Running> {
-        let Self { mut node, printer, recorder, mut probing, mut daemon } = self;
+        let Self { mut node, printer, recorder, mut probing, auditing, mut daemon } = self;
         let (mode, (post, inbox)) = (node.config.capture.mode, mpsc::unbounded_channel());
         probing.iter_mut().try_for_each(|probing| probing.prepare(&node, post.clone()))?;
         daemon.iter_mut().for_each(|daemon| daemon.prepare(&node));
@@ -88,7 +90,18 @@ impl Session {
         // Whoever is told that the run has begun may count on the recording to say so too.
         pipeline.flush_recording(STALL).await;
         let (verdict, polled) = (None, Instant::now());
-        Ok(Running { mode, sources, pipeline, queries, printer, probing, daemon, verdict, polled })
+        Ok(Running {
+            mode,
+            sources,
+            pipeline,
+            queries,
+            printer,
+            probing,
+            auditing,
+            daemon,
+            verdict,
+            polled,
+        })
     }
 }
 
@@ -125,7 +138,7 @@ impl Running {
         }
     }
 
-    /// Says whether every probe has been sent and has its outcome.
+    /// Says whether every probe has been sent and has its outcome, and the audit is over.
     fn tick(&mut self) -> Result<bool> {
         let poll_every = if self.mode.is_monitor() { IDLE_TICK - TICK } else { POLL };
         let poll = self.polled.elapsed() >= poll_every;
@@ -135,8 +148,13 @@ impl Running {
         self.sources.tick(&mut self.pipeline, poll)?;
         self.pipeline.flush_recording_if_due();
         self.act_on_outputs();
+        let is_audited = self.auditing.as_mut().is_none_or(|it| it.advance(&mut self.pipeline));
         let Some(probing) = &mut self.probing else { return Ok(false) };
-        let (observations, done) = probing.advance(&self.pipeline.engine)?;
+        let is_round_held = !is_audited && !self.mode.is_monitor();
+        let (observations, done) = probing.advance(&self.pipeline.engine, is_round_held)?;
+        if observations.contains(&Observation::Round) {
+            self.auditing.iter_mut().for_each(Auditing::begin_round);
+        }
         self.printer.show_probing(probing.progress());
         self.pipeline.extend(observations);
         Ok(done)

@@ -1,6 +1,13 @@
-//! Calico, which enforces policy in netfilter chains or in BPF programs.
+//! Calico, which enforces policy in netfilter chains or in BPF programs. In its eBPF mode it
+//! also translates Services.
 
-use super::{Cni, Datapath, Purpose, contains_any};
+use super::{
+    Cni, Datapath, Proxy, Purpose, contains_any,
+    proxy::{Inspection, Sign},
+};
+
+/// The eBPF mode makes this interface, unless its translation for the host is turned off.
+const BPF_LINK: &str = "bpfin.cali";
 
 /// Under nftables, the name of the iptables table comes in front of each.
 const POLICY_CHAINS: &[&str] = &[
@@ -26,9 +33,16 @@ pub const DATAPATH: Datapath = Datapath {
         name: "Calico",
         plugin: "calico",
         main_link: None,
-        optional_links: &["vxlan.calico", "vxlan-v6.calico"],
+        optional_links: &["vxlan.calico", "vxlan-v6.calico", "wireguard.cali", "wg-v6.cali"],
         pod_bridge: None,
     }),
+    proxy: |node| {
+        let is_bpf = node.has_link(BPF_LINK) || node.has_connect_program("calico_connect");
+        is_bpf.then(bpf_proxy)
+    },
+    runs_in_bpf: |host| {
+        host.links.values().any(|link| link.name.starts_with("cali") || link.name == BPF_LINK)
+    },
     policy_programs: &["cali_tc_", "calico_tc"],
     rule_purpose: |suspect| {
         Purpose::policy_in(suspect, POLICY_CHAINS)
@@ -36,3 +50,15 @@ pub const DATAPATH: Datapath = Datapath {
     },
     ..Datapath::NOTHING
 };
+
+fn bpf_proxy() -> Proxy {
+    let list = |node: &str, word: &str| in_agent(node, &format!("nat dump | grep -FwA3 {word}"));
+    let mut proxy =
+        Proxy::new("Calico's BPF programs", Sign::Replacement, Inspection::Command(list));
+    proxy.connections = Some(|node| in_agent(node, "conntrack dump"));
+    proxy
+}
+
+fn in_agent(node: &str, arguments: &str) -> String {
+    format!("calico-node -bpf {arguments}  # in the calico-node pod on {node}")
+}

@@ -1,23 +1,68 @@
 //! Cilium, which enforces policy in BPF programs, and may translate Services there too.
+//!
+//! It always translates pods' flows to ClusterIPs. Only with its socket load balancer does it do so
+//! for the host as well. Without that, kube-proxy runs beside it.
 
 use super::{
-    Cni, Datapath, Proxy,
+    Cni, Datapath, NodeView, Proxy,
     proxy::{Inspection, Sign},
 };
+use crate::model::{audit::BalancerKind, host::Host};
 
 const HOST_LINK: &str = "cilium_host";
+const PROGRAMS: &str = "cil_";
 
-pub const DATAPATH: Datapath = Datapath {
+pub(super) const DATAPATH: Datapath = Datapath {
     agent_pods: &["cilium"],
     cni: Some(Cni::with_link("Cilium", "cilium-cni", HOST_LINK)),
-    proxy: |node| {
-        let (name, inspection) = ("Cilium's BPF programs", Inspection::Command(list_services));
-        node.has_link(HOST_LINK).then(|| Proxy::new(name, Sign::Installed, inspection))
-    },
-    policy_programs: &["cil_from_contai", "cil_to_containe", "cil_lxc_policy"],
+    proxy: detect,
+    runs_in_bpf: runs_on,
+    policy_programs: &[
+        "cil_from_contai",
+        "cil_to_containe",
+        "cil_lxc_policy",
+        "cil_from_overla",
+        "cil_from_netdev",
+    ],
+    own_pod_links: &["lxc_health"],
     ..Datapath::NOTHING
 };
 
-fn list_services(node: &str, word: &str) -> String {
-    format!("cilium-dbg bpf lb list | grep -Fw {word}  # in the Cilium agent on {node}")
+pub fn runs_on(host: &Host) -> bool {
+    host.link_named(HOST_LINK).is_some()
+}
+
+pub fn is_own_program(name: &str) -> bool {
+    name.starts_with(PROGRAMS)
+}
+
+/// A command, with a comment that says to run it in the agent's pod.
+pub fn in_agent(node: &str, command: &str) -> String {
+    format!("{command}  # in the Cilium agent on {node}")
+}
+
+/// The command that shows how full the CT maps are, and what would give them more room.
+pub fn connections(node: &str) -> String {
+    let count = in_agent(node, "cilium-dbg bpf ct list global | wc -l");
+    format!("{count}; if near their size, raise bpf-ct-global-tcp-max and bpf-ct-global-any-max")
+}
+
+fn detect(node: &NodeView<'_>) -> Option<Proxy> {
+    let sign = match node.connect_programs {
+        _ if !node.has_link(HOST_LINK) => return None,
+        _ if node.has_connect_program(PROGRAMS) => Sign::Replacement,
+        _ if node.is_for_pod => Sign::InFront,
+        None => Sign::Installed,
+        Some(_) => return None,
+    };
+    Some(proxy(sign))
+}
+
+pub(super) fn proxy(sign: Sign) -> Proxy {
+    let list = |node: &str, word: &str| {
+        in_agent(node, &format!("cilium-dbg bpf lb list | grep -Fw {word}"))
+    };
+    let mut proxy = Proxy::new("Cilium's BPF programs", sign, Inspection::Command(list));
+    proxy.connections = Some(connections);
+    proxy.with_kind(BalancerKind::Cilium)
 }

@@ -4,6 +4,7 @@ use super::{
     Datapath, Proxy, Purpose,
     proxy::{Inspection, Sign},
 };
+use crate::model::audit::BalancerKind;
 
 pub const DATAPATH: Datapath = Datapath {
     agent_pods: &["kube-proxy"],
@@ -12,10 +13,10 @@ pub const DATAPATH: Datapath = Datapath {
     ..Datapath::NOTHING
 };
 
-fn proxy() -> Proxy {
+pub fn proxy() -> Proxy {
     let mut proxy = Proxy::new("IPVS", Sign::OwnLink, Inspection::Command(list_services));
     proxy.refuses_without = Some("real server");
-    proxy
+    proxy.with_kind(BalancerKind::Ipvs)
 }
 
 fn list_services(node: &str, word: &str) -> String {

@@ -6,7 +6,7 @@
 
 mod antrea;
 mod calico;
-mod cilium;
+pub mod cilium;
 mod flannel;
 mod kube_ovn;
 mod kube_proxy_iptables;
@@ -14,16 +14,19 @@ mod kube_proxy_ipvs;
 mod kube_proxy_nftables;
 mod open_vswitch;
 mod others;
-mod ovn;
+pub mod ovn;
 mod proxy;
 mod purpose;
 mod switch;
 
-pub use proxy::Proxy;
+pub use proxy::{NodeView, Proxy};
 pub use purpose::Purpose;
 pub use switch::Switch;
 
-use crate::model::firewall::Suspect;
+use crate::model::{
+    firewall::Suspect,
+    host::{Host, Link},
+};
 
 /// Every datapath. Where two fit a node equally well, the earlier one is taken.
 pub const ALL: &[Datapath] = &[
@@ -50,9 +53,15 @@ pub struct Datapath {
     /// Set if it gives pods their network.
     pub cni: Option<Cni>,
     /// Recognises it as what translates a node's Service addresses.
-    pub proxy: fn(&proxy::NodeView<'_>) -> Option<Proxy>,
+    pub proxy: fn(&NodeView<'_>) -> Option<Proxy>,
+    /// Whether it runs on a node, if it can translate addresses in BPF programs.
+    pub runs_in_bpf: fn(&Host) -> bool,
     /// Set if it forwards packets in a software switch.
     pub switch: Option<&'static Switch>,
+    /// Where that switch's commands are run, if that is in a pod and not on the node.
+    pub switch_tools: Option<&'static str>,
+    /// The interfaces to namespaces of its own, which are no pods.
+    pub own_pod_links: &'static [&'static str],
     /// The beginnings of the names of the BPF programs in which it enforces policy. The kernel cuts
     /// a name to 15 bytes.
     pub policy_programs: &'static [&'static str],
@@ -66,7 +75,10 @@ impl Datapath {
         agent_pods: &[],
         cni: None,
         proxy: |_| None,
+        runs_in_bpf: |_| false,
         switch: None,
+        switch_tools: None,
+        own_pod_links: &[],
         policy_programs: &[],
         rule_purpose: |_| None,
     };
@@ -105,6 +117,22 @@ impl Cni {
 pub fn is_network_agent(pod: &str) -> bool {
     ALL.iter().any(|datapath| starts_with_any(pod, datapath.agent_pods))
         || contains_any(pod, &["multus", "cni"])
+}
+
+/// Whether an interface leads to a namespace that a CNI keeps for itself.
+pub fn is_cnis_own_pod(link: &Link) -> bool {
+    ALL.iter().any(|datapath| datapath.own_pod_links.contains(&&*link.name))
+}
+
+/// Whether an interface is one that a known CNI makes.
+pub fn is_cnis_own_link(link: &Link) -> bool {
+    Cni::all().flat_map(Cni::own_links).any(|name| name == link.name)
+}
+
+/// The CNI that programs a software switch on this node. Each has kinds of policy of its own.
+pub fn switch_owner(host: &Host) -> Option<&'static Datapath> {
+    let runs = |cni: &Cni| cni.main_link.is_some_and(|name| host.link_named(name).is_some());
+    ALL.iter().find(|datapath| datapath.switch.is_some() && datapath.cni.as_ref().is_some_and(runs))
 }
 
 /// Whether a CNI enforces policy in the BPF program with this name.

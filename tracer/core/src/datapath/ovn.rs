@@ -1,21 +1,35 @@
 //! OVN, as OVN-Kubernetes sets it up. Its policies are switch flows, whose drops look like any other.
 
 use super::{
-    Cni, Datapath, Proxy, open_vswitch,
+    Cni, Datapath, Proxy, antrea, kube_ovn, open_vswitch,
     proxy::{Inspection, Sign},
 };
+use crate::model::{audit::BalancerKind, host::Host};
 
-pub const DATAPATH: Datapath = Datapath {
+/// The bridge that holds the pods' ports.
+pub const BRIDGE: &str = "br-int";
+const MANAGEMENT_PORT: &str = "ovn-k8s-mp0";
+
+pub(super) const DATAPATH: Datapath = Datapath {
     agent_pods: &["ovnkube", "ovs-"],
-    cni: Some(Cni::with_link("OVN-Kubernetes", "ovn-k8s-cni-overlay", "ovn-k8s-mp0")),
+    cni: Some(Cni::with_link("OVN-Kubernetes", "ovn-k8s-cni-overlay", MANAGEMENT_PORT)),
     proxy: |node| {
-        let inspection = Inspection::Command(list_load_balancers);
-        node.has_link("br-int").then(|| Proxy::new("OVN", Sign::SharedLink, inspection))
+        let is_anothers = node.has_link(antrea::GATEWAY) || node.has_link(kube_ovn::GATEWAY);
+        (node.has_link(BRIDGE) && !is_anothers).then(proxy)
     },
     switch: Some(&open_vswitch::SWITCH),
     ..Datapath::NOTHING
 };
 
-fn list_load_balancers(node: &str, _word: &str) -> String {
-    format!("ovn-nbctl ls-lb-list {node}  # where the northbound database is")
+/// Whether pods may be on networks of their own, each of which has only its own Services.
+pub fn has_user_defined_networks(host: &Host) -> bool {
+    let is_further_port = |name: &str| name.starts_with("ovn-k8s-mp") && name != MANAGEMENT_PORT;
+    host.links.values().any(|link| is_further_port(&link.name))
+}
+
+pub(super) fn proxy() -> Proxy {
+    let list = |node: &str, _word: &str| {
+        format!("ovn-nbctl ls-lb-list {node}  # where the northbound database is")
+    };
+    Proxy::new("OVN", Sign::SharedLink, Inspection::Command(list)).with_kind(BalancerKind::Ovn)
 }

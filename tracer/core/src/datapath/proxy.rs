@@ -1,28 +1,62 @@
-//! Finds what translates Service addresses on a node.
+//! Finds what translates Service addresses on a node. That may differ between its clients.
 
-use super::ALL;
+use itertools::Itertools;
+
+use super::{ALL, cilium, kube_proxy_ipvs, ovn, starts_with_any};
 use crate::model::{
+    audit::BalancerKind,
     firewall::{Ruleset, Table},
     host::Host,
     net::Family,
 };
 
 /// What a datapath is recognised by.
+#[derive(Clone, Copy)]
 pub struct NodeView<'a> {
     host: &'a Host,
     /// The netfilter table that translates the most destinations.
     pub(super) nat_table: Option<&'a Table>,
+    /// The other programs that run at `connect()`. None if they are not known.
+    pub(super) connect_programs: Option<&'a [String]>,
+    /// Whether the question is about a pod's flow to a ClusterIP. Several CNIs translate only those.
+    pub(super) is_for_pod: bool,
 }
 
-impl NodeView<'_> {
+impl<'a> NodeView<'a> {
+    pub fn new(host: &'a Host, is_for_pod: bool) -> Self {
+        Self { host, nat_table: None, connect_programs: None, is_for_pod }
+    }
+
+    pub fn with_rules(self, ruleset: Option<&'a Ruleset>, family: Family) -> Self {
+        let nat_table = ruleset.and_then(|ruleset| ruleset.nat_tables(family).first().copied());
+        Self { nat_table, ..self }
+    }
+
+    pub fn with_connect_programs(self, connect_programs: Option<&'a [String]>) -> Self {
+        Self { connect_programs, ..self }
+    }
+
+    /// Whether a CNI runs here that may translate addresses in BPF programs.
+    pub fn has_bpf_cni(&self) -> bool {
+        ALL.iter().any(|datapath| (datapath.runs_in_bpf)(self.host))
+    }
+
     pub(super) fn has_link(&self, name: &str) -> bool {
         self.host.link_named(name).is_some()
     }
+
+    pub(super) fn has_connect_program(&self, prefix: &str) -> bool {
+        self.connect_programs.into_iter().flatten().any(|name| starts_with_any(name, &[prefix]))
+    }
 }
 
-/// How strongly a sign shows that a datapath translates Services. The strongest comes first.
+/// How strongly a sign shows that a datapath translates a flow. The strongest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Sign {
+    /// It translates every Service, for every client.
+    Replacement,
+    /// It gets the flow first, and leaves what it does not have to kube-proxy.
+    InFront,
     /// An interface that only this proxy makes.
     OwnLink,
     /// An interface that other datapaths have too.
@@ -46,41 +80,88 @@ pub(super) enum Inspection {
 #[derive(Clone, Debug)]
 pub struct Proxy {
     pub name: String,
+    pub kind: BalancerKind,
     /// Its word for a backend, if it refuses a Service that has none without any netfilter rule.
     pub refuses_without: Option<&'static str>,
+    /// Makes the command that shows its connections, if it tracks them apart from conntrack.
+    pub connections: Option<fn(node: &str) -> String>,
     sign: Sign,
-    inspection: Inspection,
+    /// Its own first, then that of the proxy behind it.
+    inspections: Vec<Inspection>,
 }
 
 impl Proxy {
-    pub(super) fn new(name: impl ToString, sign: Sign, inspection: Inspection) -> Self {
-        Self { name: name.to_string(), refuses_without: None, sign, inspection }
+    pub(super) fn new(name: &str, sign: Sign, inspection: Inspection) -> Self {
+        let (kind, inspections) = (BalancerKind::Other(name.into()), vec![inspection]);
+        Self {
+            name: name.into(),
+            kind,
+            refuses_without: None,
+            connections: None,
+            sign,
+            inspections,
+        }
     }
 
     /// A proxy that keeps its rules in this netfilter table.
-    pub(super) fn in_table(table: &Table) -> Self {
-        Self::new(table.backend, Sign::NatRules, Inspection::Listing(table.command()))
+    pub(super) fn in_table(Table { backend, family, name, .. }: &Table) -> Self {
+        let (family, name) = (family.clone(), name.clone());
+        Self::of(&BalancerKind::Table { backend: *backend, family, name }, &Host::default())
     }
 
-    pub fn detect(host: &Host, ruleset: Option<&Ruleset>, family: Family) -> Self {
-        let nat_table = ruleset.and_then(|ruleset| ruleset.nat_tables(family).first().copied());
-        let node = NodeView { host, nat_table };
-        let found = ALL.iter().filter_map(|datapath| (datapath.proxy)(&node));
-        found.min_by_key(|proxy| proxy.sign).unwrap_or_else(|| {
-            let everything = "(nft list ruleset; iptables-save; ip6tables-save)";
-            Self::new("none found", Sign::None, Inspection::Listing(everything.into()))
-        })
+    pub(super) fn with_kind(self, kind: BalancerKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// The proxy that the audit has read as this kind.
+    pub fn of(kind: &BalancerKind, host: &Host) -> Self {
+        let everything = "(nft list ruleset; iptables-save; ip6tables-save)";
+        let listed = |name: &str, sign, list| Self::new(name, sign, Inspection::Listing(list));
+        let proxy = match kind {
+            BalancerKind::Table { backend, family, name } => {
+                listed(&backend.to_string(), Sign::NatRules, backend.command(family, name))
+            }
+            BalancerKind::Netfilter => listed("netfilter", Sign::None, everything.into()),
+            BalancerKind::Other(name) => listed(name, Sign::None, everything.into()),
+            BalancerKind::Ipvs => kube_proxy_ipvs::proxy(),
+            BalancerKind::Cilium => cilium::proxy(Sign::InFront),
+            BalancerKind::Ovn => Self::all(NodeView::new(host, true))
+                .find(|proxy| proxy.kind == *kind)
+                .unwrap_or_else(ovn::proxy),
+        };
+        proxy.with_kind(kind.clone())
+    }
+
+    /// Each proxy that the node has a sign of, the likeliest first.
+    fn all(node: NodeView<'_>) -> impl Iterator<Item = Self> {
+        ALL.iter().filter_map(|datapath| (datapath.proxy)(&node)).sorted_by_key(|proxy| proxy.sign)
+    }
+
+    pub fn detect(node: NodeView<'_>) -> Self {
+        let mut all = Self::all(node);
+        let Some(mut first) = all.next() else {
+            return Self::of(&BalancerKind::Other("none found".into()), node.host);
+        };
+        let behind = all.find(|other| first.sign == Sign::InFront && !other.kind.comes_first());
+        first.inspections.extend(behind.into_iter().flat_map(|other| other.inspections));
+        first
     }
 
     pub fn is_known(&self) -> bool {
         self.sign != Sign::None
     }
 
-    /// A command that shows whether `node` has `word` in its Service rules, and where to run it.
-    pub fn inspect(&self, node: &str, word: &str) -> String {
-        match &self.inspection {
+    /// Whether it leaves nothing to kube-proxy.
+    pub fn is_replacement(&self) -> bool {
+        self.sign == Sign::Replacement
+    }
+
+    /// The commands that show whether `node` has `word` in its Service rules, and where to run them.
+    pub fn inspect(&self, node: &str, word: &str) -> Vec<String> {
+        let command = |inspection: &Inspection| match inspection {
             Inspection::Listing(list) => format!("{list} | grep -Fw {word}  # on {node}"),
             Inspection::Command(command) => command(node, word),
-        }
+        };
+        self.inspections.iter().map(command).collect()
     }
 }

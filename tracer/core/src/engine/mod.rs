@@ -139,6 +139,11 @@ impl Engine {
         &self.world.host
     }
 
+    /// Whether the audit has found a difference that only another reading can confirm.
+    pub fn needs_second_reading(&self) -> bool {
+        self.world.audit.unconfirmed(&self.world) > 0
+    }
+
     /// The id that the next flow would get.
     pub fn next_id(&self) -> FlowId {
         self.flows.next_id()
@@ -176,6 +181,8 @@ impl Engine {
                 world.mode = mode;
                 self.totals.set_mode(mode);
             }
+            Observation::RuleLag(lag) => world.lag.stated = Some(lag),
+            Observation::Audit(reading) => world.audit = world.audit.after(&reading, world),
             Observation::Cluster(state) => {
                 world.set_cluster(*state);
                 self.flows.retarget(world, |_| true);

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{DropSite, Endpoints, Explanation, Facts, FlowFacts, NamedAddress};
+use super::{DropSite, Endpoints, Explanation, Facts, FlowFacts, NamedAddress, Place};
 use crate::model::{
     cause::Cause,
     net::{Protocol, Tuple},
@@ -16,12 +16,23 @@ fn describe(entry: &Connection) -> String {
 #[derive(Debug)]
 pub struct StaleConntrack {
     pub flow: FlowFacts,
+    pub holder: Holder,
     /// None if the entry has no translation.
     pub old_backend: Option<SocketAddr>,
     /// The client of a newer flow that was answered.
     pub working_client: Option<SocketAddr>,
     pub entry: Option<Connection>,
     pub endpoints: Endpoints,
+}
+
+/// What keeps a flow's backend.
+#[derive(Debug)]
+pub enum Holder {
+    Conntrack,
+    /// A socket in this namespace, which a socket load balancer connected to the backend itself.
+    Socket(Place),
+    /// A datapath's own table. It comes with the command that shows it.
+    Datapath(String),
 }
 
 impl Facts for StaleConntrack {
@@ -31,11 +42,34 @@ impl Facts for StaleConntrack {
         let Tuple { proto, src, dst: vip } = self.flow.asked;
         let holds = (self.old_backend)
             .map_or("no translation".into(), |backend| format!("the old backend {backend}"));
+        let (port, vip_port) = (src.port(), vip.port());
+        let (summary, remedy) = match &self.holder {
+            Holder::Conntrack => (
+                format!("a conntrack entry pins the socket {src} to {holds}, while new flows work"),
+                self.flow.on_node(format!(
+                    "conntrack -D -p {proto} -s {} --sport {port} -d {} --dport {vip_port}",
+                    src.ip(),
+                    vip.ip()
+                )),
+            ),
+            Holder::Socket(place) => (
+                format!(
+                    "the socket {src} is still connected to {holds}, which a socket load balancer gave it; its program must open a new one"
+                ),
+                place.run(format!("ss -K --{proto} sport = :{port}")) + ", or restart its program",
+            ),
+            Holder::Datapath(connections) => (
+                format!(
+                    "the datapath's own table pins the socket {src} to {holds}, while new flows work"
+                ),
+                connections.clone(),
+            ),
+        };
         Explanation::new(
-            format!("a conntrack entry pins the socket {src} to {holds}, while new flows work"),
+            summary,
             match proto {
                 Protocol::Udp => format!("a long-lived UDP flow to {vip} keeps {holds}"),
-                Protocol::Tcp => format!("each SYN from that port to {vip} keeps {holds}"),
+                _ => format!("each SYN from that port to {vip} keeps {holds}"),
             },
             &self.endpoints,
         )
@@ -44,13 +78,7 @@ impl Facts for StaleConntrack {
             None => "new flows should work: no rule translates to that address any more".into(),
         }])
         .evidence(self.entry.as_ref().map(describe))
-        .next(self.flow.on_node(format!(
-            "conntrack -D -p {proto} -s {} --sport {} -d {} --dport {}",
-            src.ip(),
-            src.port(),
-            vip.ip(),
-            vip.port()
-        )))
+        .next(remedy)
     }
 }
 
@@ -59,6 +87,8 @@ pub struct ConntrackInvalid {
     pub flow: FlowFacts,
     pub symptom: LostTranslation,
     pub reset_by: Option<ResetBy>,
+    /// The command that shows the datapath's own connections, if it keeps its own.
+    pub connections: Option<String>,
 }
 
 #[derive(Debug)]
@@ -103,7 +133,12 @@ impl Facts for ConntrackInvalid {
             format!("every packet translated between {} and {backend}", asked.dst),
         )
         .evidence(entry)
-        .next(self.flow.on_node("conntrack -S; sysctl net.netfilter.nf_conntrack_tcp_be_liberal"))
+        .next(match &self.connections {
+            Some(connections) => connections.clone(),
+            None => {
+                self.flow.on_node("conntrack -S; sysctl net.netfilter.nf_conntrack_tcp_be_liberal")
+            }
+        })
     }
 }
 

@@ -34,6 +34,8 @@ pub struct Diagnosis {
     pub certain: bool,
     /// Whether another flow of the run speaks against it.
     pub is_contradicted: bool,
+    /// Whether it comes from the audit, and not from a packet.
+    pub is_from_rules: bool,
     facts: Arc<dyn Explain>,
     notes: Vec<Note>,
     /// Made when first needed, since most flows are counted and never shown as an example.
@@ -48,6 +50,7 @@ impl Diagnosis {
             scope: F::CAUSE.scope(),
             certain: true,
             is_contradicted: false,
+            is_from_rules: false,
             facts: Arc::new(facts),
             notes: Vec::new(),
             explanation: OnceLock::new(),
@@ -60,6 +63,11 @@ impl Diagnosis {
 
     pub fn certain(self, certain: bool) -> Self {
         Self { certain, ..self }
+    }
+
+    /// Marks it as the audit's, whose facts can show any of several causes.
+    pub fn in_rules(self, cause: Cause) -> Self {
+        Self { cause, scope: cause.scope(), is_from_rules: true, ..self }
     }
 
     /// A diagnosis that is contradicted is not certain.
@@ -103,6 +111,11 @@ impl Explanation {
     /// Adds a command, if there is one.
     pub fn next(mut self, command: impl Into<Option<String>>) -> Self {
         self.next.extend(command.into());
+        self
+    }
+
+    pub fn commands(mut self, commands: Vec<String>) -> Self {
+        self.next.extend(commands);
         self
     }
 }

@@ -3,7 +3,9 @@
 //! Each file here has the facts of the rules in the file of the same name under `rules`. Sentences
 //! are only ever output: nothing decides anything by reading one.
 
+pub mod audit;
 pub mod backend;
+pub mod cilium;
 pub mod conntrack;
 pub mod contrast;
 pub mod departure;

@@ -67,7 +67,7 @@ impl Facts for PortsExhausted {
         let (first, last, size) = (ports.range.start(), ports.range.end(), ports.size());
         let (error, sockets) = match flow.asked.proto {
             Protocol::Tcp => ("EADDRNOTAVAIL", "ss -tanp"),
-            Protocol::Udp => ("EAGAIN", "ss -uanp"),
+            _ => ("EAGAIN", "ss -uanp"),
         };
         Explanation::new(
             format!(

@@ -1,7 +1,7 @@
 //! Drops that a network policy intended. Policies are not evaluated, since many are CRDs. The place
 //! of a drop shows whether a policy made it.
 
-use std::net::SocketAddr;
+use std::{fmt, net::SocketAddr};
 
 use ipnet::IpNet;
 
@@ -9,7 +9,7 @@ use super::{
     DropSite, Endpoints, Explanation, Facts, Few, FlowFacts, filtering::RuleSearch, service,
     switch::PacketEnd,
 };
-use crate::model::{cause::Cause, service::Name};
+use crate::model::{cause::Cause, cluster::Policy};
 
 #[derive(Debug)]
 pub struct PolicyDrop {
@@ -18,9 +18,31 @@ pub struct PolicyDrop {
     pub seen_as: PolicyTarget,
     /// Whatever dropped it does nothing but enforce policy.
     pub is_proven: bool,
-    /// The NetworkPolicies that select the client or a backend. None if they were not read.
-    pub policies: Option<Few<Name>>,
+    /// The policies that select the client or a backend. None if they were not read.
+    pub policies: Option<Few<Policy>>,
     pub enforcer: Enforcer,
+}
+
+impl fmt::Display for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.kind {
+            None => self.name.fmt(f),
+            Some(kind) if kind.namespaces.is_some() => {
+                write!(f, "{} {}", kind.resource, self.name.name())
+            }
+            Some(kind) => write!(f, "{} {}", kind.resource, self.name),
+        }
+    }
+}
+
+fn describe(Policy { name, kind, .. }: &Policy) -> String {
+    match kind {
+        None => format!("kubectl describe networkpolicy {}", name.as_arguments()),
+        Some(kind) if kind.namespaces.is_some() => {
+            format!("kubectl describe {} {}", kind.resource, name.name())
+        }
+        Some(kind) => format!("kubectl describe {} {}", kind.resource, name.as_arguments()),
+    }
 }
 
 /// The address that a policy would have to allow.
@@ -77,7 +99,7 @@ impl Facts for PolicyDrop {
         .evidence([applying])
         .evidence(enforcer.lines())
         .next(match first {
-            Some(policy) => format!("kubectl describe networkpolicy {}", policy.as_arguments()),
+            Some(policy) => describe(policy),
             None => "kubectl api-resources | grep -i polic".into(),
         })
         .next(table.map(|command| flow.on_node(command)))

@@ -39,13 +39,27 @@ pub struct SwitchDrop {
     /// The last port that saw the packet, and the packet as it was there.
     pub port: String,
     pub packet: Sighting,
+    /// Where the switch's commands are run, if not on the node.
+    pub tools: Option<&'static str>,
+    /// The CNI has kinds of policy that were not read.
+    pub may_be_policy: bool,
 }
 
 impl Facts for SwitchDrop {
     const CAUSE: Cause = Cause::OvsDrop;
 
     fn explain(&self) -> Explanation {
-        let Self { flow, switch: Switch { name, trace, .. }, end, port, packet } = self;
+        const UNREAD: &str = "it may be intended: cluster state has no AdminNetworkPolicies, \
+            nor this CNI's own kinds of policy";
+        let Self {
+            flow,
+            switch: Switch { name, trace, .. },
+            end,
+            port,
+            packet,
+            tools,
+            may_be_policy,
+        } = self;
         let FlowFacts { node, subject, .. } = flow;
         Explanation::new(
             format!(
@@ -54,6 +68,10 @@ impl Facts for SwitchDrop {
             end,
             "the switch to send it on",
         )
-        .next(flow.on_node(trace(port, packet)))
+        .evidence(may_be_policy.then_some(UNREAD))
+        .next(match tools {
+            Some(place) => format!("{}  # in {place} on {node}", trace(port, packet)),
+            None => flow.on_node(trace(port, packet)),
+        })
     }
 }

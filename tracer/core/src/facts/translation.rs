@@ -123,7 +123,7 @@ impl Facts for VipNotTranslated {
         )
         .evidence(exception.iter().flat_map(Exception::evidence))
         .evidence(fate.evidence())
-        .next(proxy.inspect(node, &asked.dst.ip().to_string()))
+        .commands(proxy.inspect(node, &asked.dst.ip().to_string()))
     }
 }
 
@@ -160,7 +160,7 @@ impl Facts for FrontendNotTranslated {
         )
         .evidence(exception.iter().flat_map(Exception::evidence))
         .evidence(fate.evidence())
-        .next(proxy.inspect(node, &word))
+        .commands(proxy.inspect(node, &word))
     }
 }
 
@@ -181,7 +181,7 @@ impl Facts for StaleEndpoint {
             format!("{} was translated to {}", asked.dst, destination.address),
             &self.endpoints,
         )
-        .next(self.proxy.inspect(node, &destination.address.ip().to_string()))
+        .commands(self.proxy.inspect(node, &destination.address.ip().to_string()))
         .next(subject.service().map(list_endpoints))
     }
 }
@@ -193,13 +193,15 @@ pub struct ReplyNotTranslated {
     pub reply: Tuple,
     /// If the reply stayed on one bridge: the sysctl that sends such packets through netfilter.
     pub bridge_setting: Option<(&'static str, Reply<i64>)>,
+    /// The command that shows the datapath's own connections, if it keeps its own.
+    pub connections: Option<String>,
 }
 
 impl Facts for ReplyNotTranslated {
     const CAUSE: Cause = Cause::ReplyNotTranslated;
 
     fn explain(&self) -> Explanation {
-        let Self { flow, reply, bridge_setting } = self;
+        let Self { flow, reply, bridge_setting, connections } = self;
         let (subject, source, vip) = (&flow.subject, reply.src, flow.asked.dst);
         let explanation = Explanation::new(
             format!("replies from {subject} reach the client from {source}, not from {vip}"),
@@ -207,7 +209,8 @@ impl Facts for ReplyNotTranslated {
             format!("a reply from {vip}"),
         );
         let Some((setting, value)) = bridge_setting else {
-            return explanation.next(flow.on_node(format!("conntrack -L -d {}", vip.ip())));
+            let in_conntrack = || flow.on_node(format!("conntrack -L -d {}", vip.ip()));
+            return explanation.next(connections.clone().unwrap_or_else(in_conntrack));
         };
         let value = match value {
             Reply::Known(value) => format!("{setting} = {value}"),

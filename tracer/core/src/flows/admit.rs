@@ -163,7 +163,12 @@ impl Flow {
             && !(filter.names_a_client() && self.is_unicast_request(world));
         if !unrelated && self.passes(filter, world) {
             let named = filter.to.is_some() || filter.names_a_client();
-            let judged = named || !matches!(self.target, Target::Other);
+            let service = self.target.service().filter(|_| self.target.is_virtual());
+            let has_other_proxy = service.is_some_and(|service| service.details.has_other_proxy);
+            let judged = match has_other_proxy {
+                true => filter.to.is_some(),
+                false => named || !matches!(self.target, Target::Other),
+            };
             return Some(if judged { Interest::Judged } else { Interest::Shown });
         }
         let addresses = addresses_of(self.client, self.asked, world);

@@ -234,7 +234,14 @@ mod tests {
     fn kind(reason: Option<&str>, stack: &str) -> DropKind {
         let stack: Vec<String> = stack.split(' ').map(Into::into).collect();
         let (reason, function) = (reason.map(Into::into), stack.first().cloned());
-        DropKind::of(&Drop { netns: NetnsId(1), reason, function, stack, segment_size: None })
+        DropKind::of(&Drop {
+            netns: NetnsId(1),
+            reason,
+            function,
+            stack,
+            segment_size: None,
+            notice: None,
+        })
     }
 
     #[test]

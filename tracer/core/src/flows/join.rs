@@ -63,6 +63,10 @@ impl Flows {
         if let Some(earlier) = earlier {
             flow.see(direction, earlier, world.run.netns);
         }
+        if let Some(tuple) = hidden_translation(flow, direction, &hop, world) {
+            flow.alias(tuple);
+            self.by_tuple.insert(tuple, id);
+        }
         flow.see(direction, hop, world.run.netns);
         if packet.kind.opens()
             && direction == Direction::Request
@@ -102,7 +106,7 @@ impl Flows {
             Kind::Datagram(_) if self.unsent_flow_of_socket(hop).is_some() => self.open(hop, world),
             Kind::Datagram(_) => (self.by_alias(packet.tuple))
                 .or_else(|| self.resume_connection(packet.tuple, time, world))
-                .or_else(|| self.by_client_port(hop))
+                .or_else(|| self.by_client_port(hop, world))
                 .or_else(|| self.open(hop, world)),
             // An ICMP error travels in the opposite direction to the packet that it quotes.
             Kind::Icmp(_) => {
@@ -152,10 +156,14 @@ impl Flows {
         (!self.live.get(&id)?.is_open_connection()).then_some((id, Direction::Reply))
     }
 
-    /// Finds the unanswered UDP flow whose client a dropped datagram was for, whoever sent that.
-    fn by_client_port(&self, hop: &Hop) -> Option<Owner> {
-        hop.dropped.filter(|kind| *kind != DropKind::Harmless)?;
+    /// Finds the unanswered UDP flow whose client a datagram is for. The datagram must have been
+    /// dropped, or come from a backend that the request reached unseen.
+    fn by_client_port(&self, hop: &Hop, world: &World) -> Option<Owner> {
         let flow = self.live.get(self.by_client_port.get(&hop.tuple().dst)?)?;
+        if hidden_translation(flow, Direction::Reply, hop, world).is_some() {
+            return Some((flow.id, Direction::Reply));
+        }
+        hop.dropped.filter(|kind| *kind != DropKind::Harmless)?;
         let is_waiting = hop.time() - flow.requests().next_back()?.started() < PATIENCE
             && flow.last_answer().is_none();
         is_waiting.then_some((flow.id, Direction::Reply))
@@ -185,6 +193,35 @@ impl Flows {
         let mut flow = self.new_flow(client, asked, hop.time(), world);
         flow.call = call;
         Some((self.admit(flow, world)?, Direction::Request))
+    }
+}
+
+/// The tuple that a flow's requests got from a program that put them straight into a pod, past every
+/// hook. The pod's reply shows it, and so does a drop in the pod.
+fn hidden_translation(
+    flow: &Flow,
+    direction: Direction,
+    hop: &Hop,
+    world: &World,
+) -> Option<Tuple> {
+    let is_hidden = flow.target.is_virtual()
+        && flow.backend().is_none()
+        && flow.requests().next().is_some()
+        && flow.requests().all(|path| path.hops().all(Hop::is_ingress));
+    let (kind, tuple) = (hop.seen.packet.kind, hop.tuple());
+    match direction {
+        _ if !is_hidden => None,
+        Direction::Reply => {
+            let pod = world.host.pods.get(&hop.index()?).filter(|_| hop.is_ingress())?;
+            let is_answer = matches!(kind, Kind::SynAck | Kind::Rst | Kind::Datagram(_));
+            (is_answer && pod.addresses.contains(&tuple.src.ip())).then(|| tuple.reversed())
+        }
+        Direction::Request => {
+            world.host.pod_in(hop.dropped_in()?).filter(|_| kind.opens())?;
+            let endpoint = flow.target.service()?.endpoint_at(tuple.dst.ip())?;
+            (world.host.pod_with(endpoint.address.ip()).is_some() && hop.seen.arrived_by.is_some())
+                .then_some(tuple)
+        }
     }
 }
 

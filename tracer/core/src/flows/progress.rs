@@ -52,6 +52,7 @@ impl Flow {
             Protocol::Udp if self.is_only_a_call() => Progress::Failed(Failure::NeverSent),
             Protocol::Udp if self.lookups.is_empty() => self.datagram_progress(world),
             Protocol::Udp => self.lookup_progress(world.now),
+            Protocol::Sctp => Progress::OneWay,
         }
     }
 
@@ -226,7 +227,7 @@ impl Flow {
         }
         let tries_again = match self.proto() {
             Protocol::Tcp => self.requests().count() > 1,
-            Protocol::Udp => self.lookups.iter().any(|lookup| lookup.sends > 1),
+            _ => self.lookups.iter().any(|lookup| lookup.sends > 1),
         };
         self.unanswered_progress(None, tries_again, now)
     }
@@ -304,7 +305,7 @@ impl Flow {
             Protocol::Tcp => {
                 self.requests().filter(|syn| Some(syn.started()) < answered).count() > 1
             }
-            Protocol::Udp => self.lookups.iter().any(|lookup| lookup.sends > 1),
+            _ => self.lookups.iter().any(|lookup| lookup.sends > 1),
         }
     }
 

@@ -8,6 +8,7 @@ use crate::{
         net::{Protocol, Time},
     },
     rules::Case,
+    world::Part,
 };
 
 /// Why a failed flow makes no finding.
@@ -27,6 +28,8 @@ pub fn is_after_pod_ended(case: &Case<'_>, diagnosis: Option<&Diagnosis>) -> boo
         AbsorbedBy::EndedPod | AbsorbedBy::Either => true,
         AbsorbedBy::NodeState | AbsorbedBy::Nothing => false,
     });
+    let notice = case.loss().and_then(|loss| loss.drop.notice);
+    let is_symptom = is_symptom || notice.is_some_and(|notice| notice.reason.follows_ended_pod());
     let ended = |ip| case.world.had_ended(ip, case.flow.last_seen);
     let was_for_it = case.furthest().is_some_and(|path| ended(path.last().tuple().dst.ip()))
         || case.flow.backend_delisted.is_some();
@@ -57,12 +60,19 @@ pub fn is_only_shaped(case: &Case<'_>) -> bool {
         && case.loss().is_none_or(|loss| loss.kind == DropKind::Queue)
 }
 
-/// Whether the failure came in the few seconds that a proxy takes to apply a change to a Service.
+/// Whether the failure came in the time that a proxy takes to apply a change to a Service.
 /// `sent` is when the failed packet was sent.
 pub fn is_rule_lag(case: &Case<'_>, cause: Cause, sent: Time) -> bool {
     let (flow, lag) = (case.flow, &case.world.lag);
     let Some(name) = flow.target.service().map(|service| &service.name) else { return false };
-    let rules_changed = || sent < flow.rules_changed || lag.needed_new_rules(name, sent);
+    // A proxy refuses a Service until it has learnt of its first endpoint. It does not let it pass.
+    let may_lack_endpoints = || {
+        (case.loss().is_some() || flow.refusal(None).is_some() || flow.paths.is_empty())
+            && !name.is_api_service()
+            && lag.was_stamped(name, Part::Endpoints, sent)
+    };
+    let rules_changed =
+        || sent < flow.rules_changed || lag.needed_new_rules(name, sent) || may_lack_endpoints();
     let backend = flow.backend().map(|backend| backend.ip());
     let remembered = || lag.is_remembered(name, backend) && rules_are_current(case);
     match cause.traits().rule_lag {

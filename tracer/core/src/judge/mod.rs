@@ -182,7 +182,7 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
             // Silence is a failure only once it has lasted.
             _ if outcome.is_failure() => failed.max(world.now.min(failing_since + PATIENCE)),
             Protocol::Udp => answer.map_or(flow.last_seen, Path::started),
-            Protocol::Tcp => flow.established.unwrap_or(flow.started),
+            _ => flow.established.unwrap_or(flow.started),
         },
         failing_since,
         persists: outcome.is_failure() && failed - failing_since >= PERSISTENT,

@@ -78,6 +78,7 @@ impl Judgement {
         }
         if flow.target.is_virtual() {
             history.clients.entry(key).add(flow.client_traits(), flow.started, true);
+            history.translations.insert((report.proto, report.dst, flow.destination()), ());
         }
         let Some(hop) = flow.requests().find_map(Path::exit) else { return };
         let tunnel = hop.seen.packet.tunnel;

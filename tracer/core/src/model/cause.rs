@@ -41,6 +41,7 @@ causes! {
     VipNotTranslated:      Node    Path      OneWay    Untranslated Nothing     NewRules    Always;
     FrontendNotTranslated: Node    Path      OneWay    Untranslated Nothing     NewRules    Always;
     StaleEndpoint:         Node    Failure   Answered  Misrouted    Nothing     OldEndpoint Always;
+    MissingEndpoint:       Node    Failure   Unsent    AsSeen       Nothing     Hidden      Usual;
     StaleConntrack:        Node    Failure   OneWay    Misrouted    Nothing     OldEntry    InDoubt;
     ReplyNotTranslated:    Node    Path      OneWay    Misrouted    Nothing     Never       Usual;
     SourceNotTranslated:   Node    Failure   TwoWay    Misrouted    Either      Never       Always;

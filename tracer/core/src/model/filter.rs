@@ -79,6 +79,11 @@ impl Filter {
         }
     }
 
+    /// Whether the node's proxy answers for a Service, or the user has asked about it anyway.
+    pub fn holds_node_to(&self, service: &Service) -> bool {
+        self.concerns(service) && (self.to.is_some() || !service.details.has_other_proxy)
+    }
+
     pub fn names_a_client(&self) -> bool {
         self.from.is_some() || self.selector.is_some()
     }

@@ -14,7 +14,7 @@ use ipnet::IpNet;
 use super::net::{Family, Protocol};
 
 /// The kernel's own limit on jumps.
-const MAX_DEPTH: usize = 16;
+pub const MAX_DEPTH: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ruleset {
@@ -77,6 +77,9 @@ pub enum Action {
     Return,
     Jump(String),
     Goto(String),
+    /// Destination NAT to one of these, where port zero stands for an unchanged port. It is empty
+    /// if they are not known.
+    Translate(Vec<SocketAddr>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -85,7 +88,7 @@ pub enum Condition {
     Destination(Vec<IpNet>),
     SourcePort(Vec<RangeInclusive<u16>>),
     DestinationPort(Vec<RangeInclusive<u16>>),
-    /// None stands for a protocol that is not traced.
+    /// None stands for any other protocol.
     Protocol(Option<Protocol>),
     Family(Family),
     /// Names, each of which may end in `*`.
@@ -94,6 +97,9 @@ pub enum Condition {
     State(Vec<String>),
     Not(Box<Condition>),
     Unknown,
+    /// The source is one of the node's own addresses.
+    LocalSource,
+    LocalDestination,
 }
 
 /// What is known of a dropped packet.
@@ -135,7 +141,7 @@ impl Condition {
                 (packet.opening && states.iter().all(later)).then_some(false)
             }
             Self::Not(condition) => condition.holds(packet).map(|holds| !holds),
-            Self::Unknown => None,
+            Self::Unknown | Self::LocalSource | Self::LocalDestination => None,
         }
     }
 }
@@ -179,11 +185,18 @@ impl Table {
 
     /// The command that prints it.
     pub fn command(&self) -> String {
-        let iptables = if self.family == "ip6" { "ip6tables" } else { "iptables" };
-        match self.backend {
-            Backend::IptablesNft => format!("{iptables}-save -c -t {}", self.name),
-            Backend::IptablesLegacy => format!("{iptables}-legacy-save -c -t {}", self.name),
-            Backend::Nftables => format!("nft list table {} {}", self.family, self.name),
+        self.backend.command(&self.family, &self.name)
+    }
+}
+
+impl Backend {
+    /// The command that prints one of its tables.
+    pub fn command(self, family: &str, table: &str) -> String {
+        let iptables = if family == "ip6" { "ip6tables" } else { "iptables" };
+        match self {
+            Self::IptablesNft => format!("{iptables}-save -c -t {table}"),
+            Self::IptablesLegacy => format!("{iptables}-legacy-save -c -t {table}"),
+            Self::Nftables => format!("nft list table {family} {table}"),
         }
     }
 }
@@ -223,7 +236,7 @@ impl<'a> Walk<'a, '_> {
                     });
                     true
                 }
-                Action::Accept => true,
+                Action::Accept | Action::Translate(_) => true,
                 Action::Return => false,
                 Action::Jump(to) | Action::Goto(to) => self.settles(to, sure && certain, depth + 1),
             };

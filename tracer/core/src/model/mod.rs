@@ -1,6 +1,8 @@
 //! The words that sources, the core and outputs share.
 
+pub mod audit;
 pub mod cause;
+pub mod cilium;
 pub mod cluster;
 pub mod filter;
 pub mod firewall;

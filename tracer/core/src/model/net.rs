@@ -118,6 +118,8 @@ impl fmt::Display for Brief {
 pub enum Protocol {
     Tcp,
     Udp,
+    /// Its packets are not followed. Only the audit knows its ports.
+    Sctp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]

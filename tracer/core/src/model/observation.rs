@@ -1,10 +1,11 @@
 //! Everything that the core learns, in the order that it learns it.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use serde::Serialize;
 
 use super::{
+    audit::Reading,
     cluster::{ClusterChange, ClusterState},
     filter::{Filter, Ignore},
     host::{CniConfig, HostChange},
@@ -20,6 +21,8 @@ pub enum Observation {
     Run(Box<Run>),
     /// Comes next, unless it is the default.
     Mode(Mode),
+    /// The time that a proxy may take to apply a change. It comes before cluster state.
+    RuleLag(Duration),
     Cluster(Box<ClusterState>),
     ClusterChange(Box<ClusterChange>),
     Host(HostChange),
@@ -50,6 +53,8 @@ pub enum Observation {
     },
     Repeats(Repeats),
     Answer(Query, Answer),
+    /// What the node has programmed for the cluster's Services.
+    Audit(Box<Reading>),
     Counters(Counters),
     /// Every event before this time has been given.
     Tick(Time),

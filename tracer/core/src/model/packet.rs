@@ -4,7 +4,10 @@ use std::{fmt, net::IpAddr, sync::Arc};
 
 use serde::Serialize;
 
-use super::net::{IfIndex, Mac, NetnsId, PacketKey, SocketId, Time, Tuple};
+use super::{
+    cilium::DropNotice,
+    net::{IfIndex, Mac, NetnsId, PacketKey, SocketId, Time, Tuple},
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sighting {
@@ -47,6 +50,8 @@ pub struct Drop {
     pub stack: Vec<String>,
     /// For a GSO packet, the payload size of each segment.
     pub segment_size: Option<u16>,
+    /// Set if the packet's control block had the form that Cilium gives it.
+    pub notice: Option<DropNotice>,
 }
 
 /// The outermost Ethernet header.

@@ -7,6 +7,8 @@ use std::{
 };
 
 use super::{
+    audit::Entry,
+    cilium::{Identity, PodEntry},
     firewall::Ruleset,
     host::Route,
     net::{IfIndex, Mac, NetnsId, Protocol, Tuple},
@@ -89,6 +91,12 @@ questions! {
     LocalPorts { netns: NetnsId, proto: Protocol, dst: Option<SocketAddr> } -> PortUse;
     /// The peer to which a VXLAN device of the node sends frames for a MAC.
     TunnelPeer { link: IfIndex, mac: Mac } -> Option<IpAddr>;
+    /// What Cilium's Service map has for a frontend.
+    CiliumService { proto: Protocol, address: SocketAddr } -> Option<Entry>;
+    /// What Cilium's endpoint map has for a pod on this node.
+    CiliumEndpoint { address: IpAddr } -> Option<PodEntry>;
+    /// The identity that Cilium's ipcache gives an address.
+    CiliumIdentity { address: IpAddr } -> Option<Identity>;
 }
 
 impl RouteTo {

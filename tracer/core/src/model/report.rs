@@ -190,6 +190,9 @@ pub struct Finding {
     /// Its flows succeeded, but only on a retry.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub retried: bool,
+    /// Only the audit of the node's rules shows it, and no packet.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub from_rules: bool,
     /// What is inferred.
     pub summary: String,
     pub seen: String,
@@ -220,6 +223,8 @@ pub struct FindingHistory {
     pub persists: bool,
     /// Other flows of the run speak against most of them.
     pub is_contradicted: bool,
+    /// The audit shows it, whether or not packets do too.
+    pub is_in_rules: bool,
     /// It is about no one Service or address.
     pub of_node: bool,
     pub paths: Vec<(ClientKind, Protocol, SocketAddr)>,
@@ -259,6 +264,16 @@ pub struct ClusterReport {
     pub from: String,
     /// Zero while it is current. None if there is none.
     pub age_s: Option<u64>,
+}
+
+/// How much the latest audit compared.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct AuditReport {
+    /// What it read, such as `iptables-nft`.
+    pub read: Vec<String>,
+    pub frontends: u64,
+    /// An endpoint counts once for each frontend that must lead to it.
+    pub endpoints: u64,
 }
 
 /// The results of one kind of client's flows to one address.
@@ -388,6 +403,8 @@ pub struct Verdict {
     pub probed_from: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster_state: Option<ClusterReport>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit: Option<AuditReport>,
     /// Set if only the last so much of the run is judged.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub window_ns: Option<u64>,

@@ -50,15 +50,24 @@ pub enum Operator {
 
 impl Selector {
     pub fn selects(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|Requirement { key, operator, values }| {
-            let value = labels.get(key);
-            match operator {
-                Operator::In => value.is_some_and(|value| values.contains(value)),
-                Operator::NotIn => value.is_none_or(|value| !values.contains(value)),
-                Operator::Exists => value.is_some(),
-                Operator::DoesNotExist => value.is_none(),
-            }
-        })
+        self.0.iter().all(|wanted| wanted.is_met_by(labels.get(&wanted.key).map(String::as_str)))
+    }
+
+    /// Whether it may select something of which only this one label is known.
+    pub fn allows(&self, key: &str, value: &str) -> bool {
+        self.0.iter().all(|wanted| wanted.key != key || wanted.is_met_by(Some(value)))
+    }
+}
+
+impl Requirement {
+    fn is_met_by(&self, value: Option<&str>) -> bool {
+        let is_listed = self.values.iter().any(|listed| Some(listed.as_str()) == value);
+        match self.operator {
+            Operator::In => is_listed,
+            Operator::NotIn => !is_listed,
+            Operator::Exists => value.is_some(),
+            Operator::DoesNotExist => value.is_none(),
+        }
     }
 }
 

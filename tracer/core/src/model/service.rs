@@ -112,6 +112,28 @@ pub struct Service {
     pub external_local: bool,
     /// None if EndpointSlices could not be read.
     pub endpoints: Option<Vec<Endpoint>>,
+    pub details: ServiceDetails,
+}
+
+/// What decides how much of a Service a node must have programmed, and since when.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ServiceDetails {
+    /// It has the label `service.kubernetes.io/service-proxy-name`.
+    pub has_other_proxy: bool,
+    /// Its load-balancer addresses that have `ipMode: Proxy`, and so reach no node.
+    pub proxied_ips: Vec<IpAddr>,
+    /// It asks that endpoints near the client be preferred.
+    pub prefers_near: bool,
+    /// Its annotations let a CNI leave frontends out, or add backends from elsewhere.
+    pub is_customised: bool,
+    pub changed: LastChanges,
+}
+
+/// When a Service's objects last changed, by their own timestamps, in seconds since the Unix epoch.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct LastChanges {
+    pub service: Option<u64>,
+    pub endpoints: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -131,6 +153,18 @@ pub struct Endpoint {
     pub state: EndpointState,
     pub node: Option<Arc<str>>,
     pub pod: Option<Name>,
+    /// None for most endpoints.
+    pub details: Option<Box<EndpointDetails>>,
+}
+
+/// What lets a proxy treat an endpoint otherwise than its state says.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct EndpointDetails {
+    /// The zones and the nodes that its topology hints name.
+    pub for_zones: Vec<String>,
+    pub for_nodes: Vec<String>,
+    /// Some proxies have it and some do not: it is terminating, or it is an endpoint's second address.
+    pub is_optional: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

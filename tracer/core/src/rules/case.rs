@@ -79,7 +79,8 @@ impl<'a> Case<'a> {
         let later = |path: &&Path| Some(path.started()) > answered;
         // The newest packet may still be on its way.
         let newest = |paths: &mut dyn Iterator<Item = &'a Path>| {
-            paths.max_by_key(|path| (path.is_settled(), path.is_complete(world.now), path.started()))
+            paths
+                .max_by_key(|path| (path.is_settled(), path.is_complete(world.now), path.started()))
         };
         let segments =
             |direction| flow.paths(direction).filter(|path| path.kind() == Kind::Segment);

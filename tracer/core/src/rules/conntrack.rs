@@ -3,13 +3,15 @@
 use super::{
     Case, NoDiagnosis, RuleResult,
     case::{Loss, OrSkip, require},
+    cilium,
     filtering::suspects,
 };
 use crate::{
     facts::{
         Diagnosis,
         conntrack::{
-            ConntrackFull, ConntrackInvalid, LostTranslation, NatClash, ResetBy, StaleConntrack,
+            ConntrackFull, ConntrackInvalid, Holder, LostTranslation, NatClash, ResetBy,
+            StaleConntrack,
         },
     },
     flows::{Client, Direction, DropKind, Failure, Path},
@@ -45,7 +47,10 @@ pub fn stale_conntrack(case: &Case<'_>) -> RuleResult {
     let ruleset = case
         .ruleset(case.node_netns())?
         .filter(|rules| !rules.nat_tables(flow.family()).is_empty());
+    let in_map =
+        cilium::service_entry(case)?.zip(backend).map(|(it, to)| it.backends().contains(&to));
     let in_rules = ruleset.zip(backend).map(|(ruleset, to)| ruleset.translates_to(to));
+    let in_rules = in_map.or(in_rules);
     let long_lived = flow.has_old_entry() || flow.last_answer().is_some();
     require(match (backend, in_rules) {
         (None, _) => case.request.is_some_and(|request| request.exit().is_some()),
@@ -62,8 +67,20 @@ pub fn stale_conntrack(case: &Case<'_>) -> RuleResult {
     let entry = case.ask(Conntrack { tuple: flow.asked })?;
     // A flow that is not tracked at all has no entry to be pinned by.
     require(backend.is_some() || entry != Some(&None))?;
+    // A host's packets are translated before any hook, also by netfilter.
+    let is_translated_at_call = flow.call.is_some()
+        && flow.wire.is_some_and(|wire| Some(wire.dst) == backend)
+        && (flow.client != Client::Host || entry == Some(&None));
     let entry = entry.and_then(Option::as_ref);
+    let holder = match flow.client_netns(case.world) {
+        Some(netns) if is_translated_at_call && entry.is_none() => {
+            Holder::Socket(case.place(netns))
+        }
+        _ if entry.is_some() => Holder::Conntrack,
+        _ => case.own_connections()?.map_or(Holder::Conntrack, Holder::Datapath),
+    };
     let facts = StaleConntrack {
+        holder,
         flow: case.facts(),
         old_backend: backend,
         working_client: fresh.map(|fresh| fresh.src),
@@ -96,7 +113,8 @@ pub fn conntrack_invalid(case: &Case<'_>) -> RuleResult {
     };
     let reset = flow.paths.iter().find(|path| path.kind() == Kind::Rst);
     let reset_by = reset.map(|reset| who_sent(case, reset));
-    Ok(Diagnosis::of(ConntrackInvalid { flow: case.facts(), symptom, reset_by }))
+    let connections = case.own_connections()?;
+    Ok(Diagnosis::of(ConntrackInvalid { flow: case.facts(), symptom, reset_by, connections }))
 }
 
 fn who_sent(case: &Case<'_>, reset: &Path) -> ResetBy {

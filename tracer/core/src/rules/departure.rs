@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use super::{
     Case, RuleResult,
     case::{OrSkip, require},
+    filtering::programs_at,
     wrong_route::{bypassed_source_rule, peer_routes},
 };
 use crate::{
@@ -14,7 +15,10 @@ use crate::{
         silence::Departure,
     },
     flows::{Hop, Path},
-    model::host::{Link, Role},
+    model::{
+        host::{Link, Role},
+        query::ProgramHook,
+    },
     world::{Exit, ExitSource},
 };
 
@@ -26,6 +30,9 @@ pub fn source_not_translated(case: &Case<'_>) -> RuleResult {
     let (exit, history) = (request.exit().or_skip()?, &case.world.history);
     let dst = exit.tuple().dst.ip();
     let tunnel = needs_masquerade(case, request, exit).or_skip()?;
+    // Another program on the uplink runs after viptrace's, and may masquerade the packet there.
+    let hook = exit.index().filter(|_| case.node_view().has_bpf_cni()).map(ProgramHook::TcEgress);
+    require(programs_at(case, hook)?.is_none_or(Vec::is_empty))?;
     // An address that does not answer the node's own address either says nothing of the source.
     let answers_others = history.reached.contains(&dst);
     require(answers_others || !history.silent_to_node.contains(&dst))?;

@@ -5,7 +5,7 @@ use super::{
     case::{Loss, OrSkip, require},
 };
 use crate::{
-    datapath::{Proxy, Purpose},
+    datapath::{NodeView, Proxy, Purpose},
     evidence::Reply,
     facts::{
         Diagnosis, Few,
@@ -96,7 +96,7 @@ pub fn rejected_untranslated(case: &Case<'_>, loss: Loss<'_>) -> RuleResult<Untr
     let rules = suspects.as_known().or_skip()?;
     let has_endpoints = case.usable_endpoints().is_some_and(|usable| !usable.is_empty());
     if rules.is_empty() {
-        let proxy = Proxy::detect(&case.world.host, None, case.flow.family());
+        let proxy = Proxy::detect(NodeView::new(&case.world.host, false));
         let hook =
             matches!(hook_of(case, loss), Some(NetfilterHook::Input | NetfilterHook::Output));
         require(hook && has_endpoints && case.failure == Failure::Refused)?;

@@ -2,6 +2,7 @@
 
 mod backend;
 mod case;
+mod cilium;
 mod conntrack;
 mod contrast;
 mod departure;
@@ -42,20 +43,24 @@ const ORDER: &[fn(&Case<'_>) -> RuleResult] = &[
     service::no_endpoints,
     pod::pod_bypasses_node,
     pod::ports_exhausted,
+    cilium::broken_service,
     conntrack::stale_conntrack,
     translation::stale_endpoint,
     duplicate::duplicate_address,
     backend::backend_unreachable,
+    cilium::misdirected_pod,
     translation::reply_not_translated,
     conntrack::conntrack_invalid,
     conntrack::conntrack_full,
     conntrack::nat_clash,
+    cilium::denied,
     policy::policy_drop,
     routing::routing_loop,
     mtu::mtu_black_hole,
     translation::vip_not_translated,
     translation::frontend_not_translated,
     filtering::firewall_drop,
+    cilium::dropped,
     filtering::bpf_drop,
     switch::switch_drop,
     drops::bad_checksum,

@@ -4,14 +4,14 @@ use std::net::SocketAddr;
 
 use itertools::Itertools;
 
-use super::{Case, RuleResult, case::Loss};
+use super::{Case, RuleResult, case::Loss, filtering::programs_at};
 use crate::{
-    datapath::Proxy,
+    datapath::{NodeView, Proxy},
     facts::{
         Diagnosis, DropSite, Endpoints, FlowFacts, NamedAddress, NamedRoute, Note, Place, Subject,
     },
     flows::{Hop, Path},
-    model::{host::Route, net::NetnsId},
+    model::{cluster::FrontendKind, host::Route, net::NetnsId, query::ProgramHook},
 };
 
 impl Case<'_> {
@@ -52,17 +52,26 @@ impl Case<'_> {
         if netns == self.node_netns() {
             return Place::Node(self.node().into());
         }
-        let Some(network) = self.world.host.pod_in(netns) else { return Place::UnknownPod };
-        match self.world.pod_of(network) {
-            Some(pod) => Place::Pod(pod.name.clone()),
-            None => Place::PodBehind(self.world.host.link_name(network.link)),
-        }
+        self.world.host.pod_in(netns).map_or(Place::UnknownPod, |pod| self.world.place_of(pod))
     }
 
-    /// What translates Services on this node.
+    /// What translates Services on this node, for this flow.
     pub fn proxy(&self) -> RuleResult<Proxy> {
         let ruleset = self.ruleset(self.node_netns())?;
-        Ok(Proxy::detect(&self.world.host, ruleset, self.flow.family()))
+        let node = self.node_view().with_rules(ruleset, self.flow.family());
+        let hook = node.has_bpf_cni().then_some(ProgramHook::CgroupConnect);
+        Ok(Proxy::detect(node.with_connect_programs(programs_at(self, hook)?.map(Vec::as_slice))))
+    }
+
+    /// The command that shows the datapath's connections, if it tracks them apart from conntrack.
+    pub fn own_connections(&self) -> RuleResult<Option<String>> {
+        let proxy = self.node_view().has_bpf_cni().then(|| self.proxy()).transpose()?;
+        Ok(proxy.and_then(|proxy| proxy.connections).map(|command| command(self.node())))
+    }
+
+    pub fn node_view(&self) -> NodeView<'_> {
+        let to_cluster_ip = self.flow.target.frontend_kind() == Some(FrontendKind::ClusterIp);
+        NodeView::new(&self.world.host, self.flow.client.link().is_some() && to_cluster_ip)
     }
 
     pub fn drop_site(&self, loss: Loss<'_>) -> DropSite {

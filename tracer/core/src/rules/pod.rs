@@ -60,7 +60,7 @@ pub fn ports_exhausted(case: &Case<'_>) -> RuleResult {
     // port counts even if it is for another peer, since a socket load balancer may have changed ours.
     require(match proto {
         Protocol::Tcp => ports.is_nearly_all(ports.in_use),
-        Protocol::Udp => ports.in_use >= ports.size(),
+        _ => ports.in_use >= ports.size(),
     })?;
     let facts =
         PortsExhausted { flow: case.facts(), place: case.place(netns), ports: ports.clone() };

@@ -10,12 +10,13 @@ use super::{
     case::{Loss, OrSkip, require},
 };
 use crate::{
-    datapath::Switch,
+    datapath::{Switch, switch_owner},
     facts::{
         Diagnosis,
         switch::{PacketEnd, SwitchDrop},
     },
     flows::{DropKind, Failure, Hop},
+    model::{cause::Scope, cluster::ClusterState},
 };
 
 /// A packet that went into a switch, and did not come out.
@@ -78,12 +79,25 @@ pub fn switch_drop(case: &Case<'_>) -> RuleResult {
             || case.flow.backend().is_some()
             || case.usable_endpoints().is_some(),
     )?;
+    let (world, owner) = (case.world, switch_owner(&case.world.host));
+    let may_be_policy = owner.is_some()
+        && !knows_all_policies(&world.cluster.state)
+        && !world.history.host_dropped.contains(&case.flow.asked.dst);
     let facts = SwitchDrop {
         flow: case.facts(),
         switch: ended.switch,
         end: ended.facts(case),
         port: ended.port.interface().into(),
         packet: ended.port.seen.clone(),
+        tools: owner.and_then(|datapath| datapath.switch_tools),
+        may_be_policy,
     };
-    Ok(Diagnosis::of(facts).certain(ended.loss.is_some()))
+    let scope = if may_be_policy { Scope::Unknown } else { Scope::Node };
+    Ok(Diagnosis::of(facts).scope(scope).certain(ended.loss.is_some() && !may_be_policy))
+}
+
+/// Whether cluster state would have had the policies of kinds other than NetworkPolicy.
+fn knows_all_policies(state: &ClusterState) -> bool {
+    let has_such = state.policies.iter().flatten().any(|policy| policy.kind.is_some());
+    has_such || state.origin.as_ref().is_some_and(|origin| origin.gaps.is_empty())
 }

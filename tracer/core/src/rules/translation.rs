@@ -175,13 +175,13 @@ impl Case<'_> {
     /// Whether the flows that went to a foreign pod were only rules lagging behind a change: they
     /// stopped within seconds, and the real endpoints took over.
     pub fn was_rule_lag(&self) -> bool {
-        const LAG: Duration = Duration::from_secs(10);
+        let lag = self.world.lag.allowed().max(Duration::from_secs(10));
         let (history, vip) = (&self.world.history, &self.flow.asked.dst);
         let spans = history.to_foreign_pods.get(vip).zip(history.to_own_endpoints.get(vip));
         spans.is_some_and(|(foreign, proper)| {
             // This flow is not among them until it has been judged.
             let last = foreign.last.max(self.flow.started);
-            last < proper.first && last - foreign.first < LAG
+            last < proper.first && last - foreign.first < lag
         })
     }
 }
@@ -208,5 +208,6 @@ pub fn reply_not_translated(case: &Case<'_>) -> RuleResult {
     let value =
         stayed_on_bridge.then(|| case.reply_to(Setting { path: setting.replace('.', "/") }));
     let bridge_setting = value.transpose()?.map(|value| (setting, value.map(|value| *value)));
-    Ok(Diagnosis::of(ReplyNotTranslated { flow: case.facts(), reply: hop.tuple(), bridge_setting }))
+    let (flow, connections) = (case.facts(), case.own_connections()?);
+    Ok(Diagnosis::of(ReplyNotTranslated { flow, reply: hop.tuple(), bridge_setting, connections }))
 }

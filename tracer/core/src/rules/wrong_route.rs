@@ -13,6 +13,7 @@ use super::{
     isolation::node_isolated,
 };
 use crate::{
+    datapath::is_cnis_own_link,
     facts::{
         Diagnosis,
         silence::Departure,
@@ -21,7 +22,7 @@ use crate::{
     flows::{Failure, Hop, Path},
     model::{
         cluster::Node,
-        host::{Link, MAIN_TABLE, Role, Route, RoutingRule},
+        host::{Address, Link, MAIN_TABLE, Role, Route, RoutingRule},
         net::Family,
         packet::Kind,
         query::RouteTo,
@@ -42,8 +43,14 @@ pub fn wrong_route(case: &Case<'_>) -> RuleResult {
     let why = match host.pod_with(dst) {
         Some(pod) => WhyWrong::LocalPod(host.link_name(pod.link)),
         None => (wrong_uplink(case, path, route)?)
-            .or_else(|| diverted(case, route, dst))
-            .or_else(|| misses_owner(case, route, dst))
+            .or_else(|| {
+                let src = path.first().tuple().src.ip();
+                let is_judged =
+                    !hands_over(case, route, exit) && !is_own_uplink(case, route, src, dst);
+                is_judged.then(|| {
+                    diverted(case, route, dst).or_else(|| misses_owner(case, route, dst))
+                })?
+            })
             .or_else(|| tunnels_elsewhere(case, exit))
             .or_skip()?,
     };
@@ -68,6 +75,40 @@ pub fn wrong_route(case: &Case<'_>) -> RuleResult {
         other_peers: others.collect(),
     };
     Ok(Diagnosis::of(facts).certain(certain))
+}
+
+/// Whether a route only hands the packet to a CNI's program or switch, which then chooses its way.
+fn hands_over(case: &Case<'_>, route: &Route, exit: &Hop) -> bool {
+    let host = &case.world.host;
+    let uplink = exit.link.as_ref().map(|link| host.routing_link(link));
+    let link = route.link.and_then(|link| host.links.get(&link));
+    link.is_some_and(|link| link.role == Role::Internal && Some(link.index) != uplink)
+}
+
+/// Whether a rule for the packet's source gave it an uplink of its own, on a network that routes pods.
+/// A cloud's network takes a pod's address only from the interface that it belongs to.
+fn is_own_uplink(case: &Case<'_>, route: &Route, src: IpAddr, dst: IpAddr) -> bool {
+    let host = &case.world.host;
+    let is_uplink = |route: &Route| {
+        route.link.and_then(|link| host.links.get(&link)).is_some_and(|it| it.role == Role::Outward)
+    };
+    let by_source = host.rules.iter().any(|rule| {
+        rule.table == Some(route.table) && rule.is_by_source() && rule.may_match(src, dst)
+    });
+    let network_routes_pods = host
+        .route_in(MAIN_TABLE, dst)
+        .is_none_or(|main| is_uplink(main) && (main.is_default() || is_connected(case, main)));
+    by_source && is_uplink(route) && network_routes_pods
+}
+
+/// Whether a route is that of a subnet which the node itself is on.
+fn is_connected(case: &Case<'_>, route: &Route) -> bool {
+    let host = &case.world.host;
+    let is_on_it = |own: &Address| Some(own.link) == route.link && own.net.trunc() == route.to;
+    let link = route.link.and_then(|link| host.links.get(&link));
+    route.via.is_none()
+        && link.is_some_and(|link| link.role != Role::Tunnel)
+        && host.addresses.iter().any(is_on_it)
 }
 
 /// Finds the rule for a packet's source that would have sent it out of another interface, had it
@@ -133,9 +174,15 @@ fn diverted(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<WhyWrong> {
     let to_own_node = case
         .node_of(dst)
         .and_then(|name| case.world.cluster.node(name))
-        .is_some_and(|n| leads_to(route, n));
+        .is_some_and(|node| leads_to(case, route, node, dst));
+    // A CNI that encrypts leaves the main table as it is, and routes each peer's pods in its own.
+    let is_encrypted = route.to.prefix_len() >= main.to.prefix_len()
+        && route.link.and_then(|link| host.links.get(&link)).is_some_and(|link| {
+            link.kind.as_deref() == Some("wireguard") || is_cnis_own_link(link)
+        });
     let in_cluster = case.node_of(dst).is_some() || case.flow.target.frontend_kind().is_some();
-    (differs && in_cluster && !to_own_node).then(|| WhyWrong::PastMainTable(case.named_route(main)))
+    (differs && in_cluster && !to_own_node && !is_encrypted)
+        .then(|| WhyWrong::PastMainTable(case.named_route(main)))
 }
 
 /// Finds a route that does not lead to the pod's node, although this node's other routes show that
@@ -144,7 +191,7 @@ fn misses_owner(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<WhyWrong>
     let (host, cluster, family) = (&case.world.host, &case.world.cluster, Family::of(dst));
     let owner = case.node_of(dst).filter(|owner| *owner != case.node())?;
     let peer = cluster.node(owner);
-    if peer.is_some_and(|peer| peer.addresses.contains(&dst) || leads_to(route, peer)) {
+    if peer.is_some_and(|peer| peer.addresses.contains(&dst) || leads_to(case, route, peer, dst)) {
         return None;
     }
     let more_exact =
@@ -152,18 +199,24 @@ fn misses_owner(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<WhyWrong>
     if let Some(old) = case.world.changes.removed_routes().filter(more_exact).last() {
         return Some(WhyWrong::RouteRemoved(case.named_route(old)));
     }
-    if let Some(other) = cluster.nodes().find(|node| node.name != owner && leads_to(route, node)) {
+    let mut others = cluster.nodes().filter(|node| node.name != owner);
+    if let Some(other) = others.find(|node| leads_to(case, route, node, dst)) {
         return Some(WhyWrong::LeadsToOtherNode(other.name.clone()));
     }
     let link = host.links.get(&route.link?)?;
-    let has_own_route =
-        peer.into_iter().flat_map(|peer| &peer.pod_cidrs).any(|cidr| cidr.contains(&route.to));
-    if link.role == Role::Tunnel && !route.is_default() {
+    let ranges = peer.map_or(&[][..], |peer| pod_ranges(case, peer, dst));
+    let has_own_route = ranges.iter().any(|cidr| cidr.contains(&route.to));
+    // A CNI that manages addresses itself routes blocks of any size, through any router.
+    let has_own_block =
+        ranges.is_empty() && peer_routes(case, dst).all(|(_, theirs)| theirs != route);
+    if (link.role == Role::Tunnel || has_own_block) && !route.is_default() {
         return None;
     }
     let routed_better = |(node, theirs): (&Node, &Route)| {
-        let more_exact = !has_own_route && theirs.to.prefix_len() > route.to.prefix_len();
-        theirs != route && (leads_to(theirs, node) || more_exact)
+        let more_exact = !has_own_route
+            && theirs.to.prefix_len() > route.to.prefix_len()
+            && !is_connected(case, theirs);
+        theirs != route && (leads_to(case, theirs, node, dst) || more_exact)
     };
     if peer_routes(case, dst).any(routed_better) {
         return Some(WhyWrong::UnlikeOtherPeers);
@@ -186,10 +239,20 @@ fn misses_owner(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<WhyWrong>
     Some(WhyWrong::PastTunnel(tunnel.name.clone()))
 }
 
-fn leads_to(route: &Route, node: &Node) -> bool {
+fn leads_to(case: &Case<'_>, route: &Route, node: &Node, dst: IpAddr) -> bool {
     route.via.is_some_and(|via| {
-        node.addresses.contains(&via) || node.pod_cidrs.iter().any(|net| net.contains(&via))
+        node.addresses.contains(&via)
+            || pod_ranges(case, node, dst).iter().any(|net| net.contains(&via))
     })
+}
+
+/// A Node's pod ranges, unless the pod at `dst` or another shows that the CNI does not go by them.
+fn pod_ranges<'a>(case: &Case<'a>, node: &'a Node, dst: IpAddr) -> &'a [IpNet] {
+    let cluster = &case.world.cluster;
+    let owner = case.node_of(dst).and_then(|name| cluster.node(name));
+    let is_outside =
+        owner.is_some_and(|owner| owner.excludes(dst) && !owner.addresses.contains(&dst));
+    if is_outside { &[] } else { cluster.pod_ranges(node) }
 }
 
 /// How the main table routes the pods of each peer but the one that has `dst`.
@@ -203,8 +266,7 @@ pub fn peer_routes<'a>(
         move |node| {
             // Many CNIs leave a Node's pod range empty.
             let pods = cluster.pods_on(&node.name).filter(|pod| !pod.host_network);
-            let mut ips = node
-                .pod_cidrs
+            let mut ips = pod_ranges(case, node, dst)
                 .iter()
                 .map(IpNet::network)
                 .chain(pods.flat_map(|pod| pod.addresses.clone()));

@@ -82,12 +82,15 @@ impl Group {
         // One example's sentence is enough, but another family's or backend's names other things.
         let others =
             explanations().map(|other| &other.summary).filter(|summary| **summary != first.summary);
+        let in_rules = (examples.clone().skip(1).filter(|(_, other)| other.is_from_rules))
+            .map(|(_, other)| &other.explanation().seen);
         let expected = explanations()
             .filter(|d| d.expected != first.expected)
             .map(|d| format!("also expected: {}", d.expected));
         let evidence = first
             .evidence
             .iter()
+            .chain(in_rules)
             .chain(others)
             .chain(explanations().flat_map(|d| &d.evidence))
             .cloned()
@@ -102,6 +105,7 @@ impl Group {
             count: self.count,
             certain: examples.clone().any(|(_, diagnosis)| diagnosis.certain),
             retried: false,
+            from_rules: diagnosis.is_from_rules,
             summary: first.summary.clone(),
             seen: first.seen.clone(),
             expected: first.expected.clone(),
@@ -109,6 +113,7 @@ impl Group {
             next: explanations().flat_map(|each| &each.next).unique().cloned().collect(),
             example: example.clone(),
             history: FindingHistory {
+                is_in_rules: self.examples.iter().any(|(_, diagnosis)| diagnosis.is_from_rules),
                 last: self.last,
                 persists: self.persists,
                 is_contradicted,
@@ -191,6 +196,11 @@ impl Findings {
                 group.add_example(None, &Arc::new(diagnosis));
             }
         }
+        for (service, diagnosis) in world.audit.faults(world) {
+            let subject = service.map_or(Subject::Node, Subject::Service);
+            let group = failures.entry((diagnosis.scope, diagnosis.cause, subject)).or_default();
+            group.examples.push((None, Arc::new(diagnosis)));
+        }
         let comparison = Comparison::new(targets);
         let failed = failures
             .iter()
@@ -213,6 +223,7 @@ impl Findings {
                 .service
                 .as_ref()
                 .map(|name| (!name.is_api_service(), !name.is_dns_service()));
+            let vital = (finding.from_rules, vital);
             let of_state = Some(finding.cause).filter(|cause| cause.is_node_state());
             (finding.scope, finding.retried, of_state.is_none(), of_state, vital)
         };
@@ -267,7 +278,8 @@ impl<'a> Comparison<'a> {
             )),
         };
         let lacks_rule = finding.cause.traits().outcome == Shown::Untranslated
-            && !finding.history.is_contradicted;
+            && !finding.history.is_contradicted
+            && !finding.from_rules;
         let others = lacks_rule.then(|| match self.working.len() {
             0 => "no other Service was seen to work here".into(),
             _ => format!("other Services that work here: {}", some_of(&self.working)),

@@ -101,6 +101,7 @@ impl Tally {
         not_seen.extend(world.uplinks.unused_ipv6(&world.host, node).map(|ip| {
             format!("the Node lists {ip}, but the node has no IPv6 address or route, so only IPv4 is judged")
         }));
+        not_seen.extend(world.audit.not_seen(world));
         not_seen.extend(self.health.doubts());
         if self.pending > 0 {
             not_seen.push(format!("{} flows had no outcome yet when the run ended", self.pending));
@@ -142,6 +143,7 @@ impl Tally {
                     .as_ref()
                     .map(|_| world.cluster_age().unwrap_or_default().as_secs()),
             }),
+            audit: world.audit.report(),
             window_ns: None,
         }
     }

@@ -93,8 +93,11 @@ fn causes(findings: &[&Finding], targets: &[TargetResult]) -> String {
     let tried = targets.iter().filter_map(|target| target.service.as_ref()).dedup().count();
     let describe = |cause: Cause| {
         let its = findings.iter().filter(|finding| finding.cause == cause);
+        let is_only_in_rules = its.clone().all(|finding| finding.from_rules);
         match its.filter_map(|finding| finding.service.as_ref()).unique().count() {
             0 => cause.to_string(),
+            1 if is_only_in_rules => format!("{cause} in the rules of 1 Service"),
+            services if is_only_in_rules => format!("{cause} in the rules of {services} Services"),
             services => format!("{cause} on {services} of {} Services", tried.max(services)),
         }
     };

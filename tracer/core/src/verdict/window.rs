@@ -97,7 +97,7 @@ impl Window {
         let tally = self.add_up(live, start, world.now, stays_broken);
         let counts = |finding: &Finding| {
             let is_raised = self.raised.contains_key(&key(finding));
-            let needs_no_flow = finding.cause.is_node_state();
+            let needs_no_flow = finding.cause.is_node_state() || finding.history.is_in_rules;
             let breaks = finding.scope == Scope::Node && tally.health.is_broken();
             is_raised
                 || needs_no_flow
@@ -131,8 +131,9 @@ impl Window {
     /// worked since. While events are lost, the failures that would renew them may be among those.
     fn unrecovered_before(&self, start: Time) -> Vec<Finding> {
         let is_open = |raised: &&Raised| {
-            let Finding { cause, retried, history, .. } = &raised.finding;
-            !raised.recovered && !retried && !cause.is_node_state() && history.last < start
+            let Finding { cause, retried, from_rules, history, .. } = &raised.finding;
+            let needs_no_flow = cause.is_node_state() || *from_rules;
+            !raised.recovered && !retried && !needs_no_flow && history.last < start
         };
         self.raised.values().filter(is_open).map(|raised| raised.finding.clone()).collect()
     }

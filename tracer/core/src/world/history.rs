@@ -90,6 +90,8 @@ pub struct History {
     /// The newest flow that each address served.
     pub served: Recent<(Protocol, SocketAddr), Arc<FlowReport>>,
     pub clients: Recent<(Protocol, SocketAddr), Clients>,
+    /// Each frontend and backend between which a flow has worked.
+    pub translations: Recent<(Protocol, SocketAddr, SocketAddr), ()>,
     pub peers: BTreeMap<PeerPath, PeerResults>,
     /// The ways out of the node by which a flow has been answered.
     pub working_exits: Recent<Exit, ()>,
@@ -119,6 +121,7 @@ pub struct History {
 impl History {
     pub fn age(&mut self, now: Time) {
         self.clients.age();
+        self.translations.age();
         self.peers.values_mut().for_each(|results| results.age(now));
         self.working_exits.age();
         self.tunnel_leads_to.age();

@@ -1,17 +1,24 @@
-//! The few seconds that a proxy takes to catch up with a change to a Service.
+//! The time that a proxy takes to catch up with a change to a Service.
 //!
 //! Only the change that would explain a failure excuses it. Otherwise a Service whose endpoints
 //! change all the time could never be found broken.
 
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
+use itertools::Itertools;
+
 use crate::model::{
     net::{Family, Protocol, Time},
-    service::{EndpointState, Name, Service},
+    service::{EndpointState, LastChanges, Name, Service, ServiceDetails},
 };
 use crate::recent::Recent;
 
-const LAG: Duration = Duration::from_secs(5);
+/// The lag of a run that does not say what it allowed.
+const UNSTATED_LAG: Duration = Duration::from_secs(5);
+/// The longest time by which a proxy may learn of a change before viptrace does.
+const PROXY_LEAD: Duration = Duration::from_secs(5);
+/// Objects' timestamps are rounded down to this.
+const SECOND: Duration = Duration::from_secs(1);
 /// kube-proxy waits up to this long before it tries the API again.
 const AFTER_OUTAGE: Duration = Duration::from_secs(30);
 /// Conntrack keeps an unanswered connection for two minutes, and the flow is judged for one more.
@@ -20,12 +27,26 @@ const CHANGES_KEPT: usize = 16;
 
 #[derive(Default)]
 pub struct Lag {
+    /// The time that the user allows a proxy.
+    pub stated: Option<Duration>,
     /// When a Service came, went, or came to need other rules than for its choice of endpoint.
     rules_changed: Recent<Name, Vec<Time>>,
     /// When an address, or with None any address, stopped being one of a Service's endpoints.
     delisted: Recent<(Name, Option<IpAddr>), Time>,
+    /// When anything about one of a Service's endpoints last changed.
+    endpoint_changed: Recent<(Name, IpAddr), Time>,
+    /// When one part of a Service changed just before the run. Only a timestamp shows that, and it
+    /// does not say what the change was.
+    stamped: Recent<(Name, Part), Time>,
     /// When the API last came back.
     pub resumed: Option<Time>,
+}
+
+/// The objects that describe a Service.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Part {
+    Service,
+    Endpoints,
 }
 
 /// The ports that have an endpoint to go to, and under a `Local` policy whether it is on `node`.
@@ -41,11 +62,37 @@ fn served<'a>(service: &'a Service, node: &str) -> BTreeSet<(&'a str, Protocol, 
 }
 
 impl Lag {
+    pub fn allowed(&self) -> Duration {
+        self.stated.unwrap_or(UNSTATED_LAG)
+    }
+
+    /// Notes the recent changes that a Service's own timestamps tell of. `start` is when the run
+    /// began, and `wall_clock` is the same moment since the Unix epoch.
+    pub fn note_timestamps(&mut self, service: &Service, start: Time, wall_clock: Duration) {
+        let LastChanges { service: own, endpoints } = service.details.changed;
+        // The API Service is older than any proxy, whose first rules include it.
+        let own = own.filter(|_| !service.name.is_api_service());
+        for (part, stamp) in [(Part::Service, own), (Part::Endpoints, endpoints)] {
+            let Some(stamp) = stamp.map(|stamp| Duration::from_secs(stamp) + SECOND) else {
+                continue;
+            };
+            if stamp + self.allowed() > wall_clock {
+                let time = (start + stamp.saturating_sub(wall_clock))
+                    .before(wall_clock.saturating_sub(stamp));
+                self.stamped.insert((service.name.clone(), part), time);
+            }
+        }
+    }
+
     pub fn note(&mut self, old: Option<&Service>, new: Option<&Service>, node: &str, now: Time) {
         let Some(name) = old.or(new).map(|service| &service.name).filter(|_| old != new) else {
             return;
         };
-        let bare = |service: &Service| Service { endpoints: None, ..service.clone() };
+        let bare = |service: &Service| {
+            let details =
+                ServiceDetails { changed: LastChanges::default(), ..service.details.clone() };
+            Service { endpoints: None, details, ..service.clone() }
+        };
         let same_shape = old.zip(new).is_some_and(|(old, new)| {
             let unknown = old.endpoints.is_none() || new.endpoints.is_none();
             bare(old) == bare(new) && (unknown || served(old, node) == served(new, node))
@@ -56,27 +103,65 @@ impl Lag {
             times.push(now);
             self.rules_changed.insert(name.clone(), times);
         }
-        let addresses = |service: Option<&Service>| -> BTreeSet<IpAddr> {
+        let [old, new] = [old, new].map(|service| {
             let listed = service.and_then(|service| service.endpoints.as_ref());
-            listed.into_iter().flatten().map(|endpoint| endpoint.address.ip()).collect()
-        };
-        for ip in addresses(old).difference(&addresses(new)) {
-            self.delisted.insert((name.clone(), Some(*ip)), now);
-            self.delisted.insert((name.clone(), None), now);
+            listed.into_iter().flatten().into_group_map_by(|endpoint| endpoint.address.ip())
+        });
+        for ip in old.keys().chain(new.keys()).filter(|ip| old.get(ip) != new.get(ip)) {
+            self.endpoint_changed.insert((name.clone(), *ip), now);
+            if !new.contains_key(ip) {
+                self.delisted.insert((name.clone(), Some(*ip)), now);
+                self.delisted.insert((name.clone(), None), now);
+            }
         }
     }
 
+    /// Whether a proxy may not yet have applied, at `time`, a change that was seen at `changed`.
+    fn may_be_unapplied(&self, changed: Time, time: Time) -> bool {
+        let after_outage = Some(changed) == self.resumed;
+        time - changed < self.allowed().max(AFTER_OUTAGE * after_outage.into())
+    }
+
+    /// Whether a timestamp says that this part of a Service changed shortly before `time`. One that
+    /// is far in the future says only that the clocks differ.
+    pub fn was_stamped(&self, service: &Name, part: Part, time: Time) -> bool {
+        self.stamped.get(&(service.clone(), part)).is_some_and(|changed| {
+            self.may_be_unapplied(*changed, time) && *changed - time < PROXY_LEAD
+        })
+    }
+
     pub fn needed_new_rules(&self, service: &Name, time: Time) -> bool {
-        let lag = |changed: Time| if Some(changed) == self.resumed { AFTER_OUTAGE } else { LAG };
-        let near = |changed: &Time| time - *changed < lag(*changed) && *changed - time < LAG;
+        let near =
+            |changed: &Time| self.may_be_unapplied(*changed, time) && *changed - time < PROXY_LEAD;
         self.rules_changed.get(service).is_some_and(|times| times.iter().any(near))
+            || self.was_stamped(service, Part::Service, time)
     }
 
     /// Whether a proxy may still have taken `backend` for an endpoint at `time`.
     pub fn was_listed(&self, service: &Name, backend: Option<IpAddr>, time: Time) -> bool {
         // What was listed while the API was away is not known.
-        self.resumed.is_some_and(|back| time - back < AFTER_OUTAGE)
-            || self.delisted.get(&(service.clone(), backend)).is_some_and(|gone| time - *gone < LAG)
+        let gone = self.delisted.get(&(service.clone(), backend)).copied();
+        self.resumed.into_iter().chain(gone).any(|changed| self.may_be_unapplied(changed, time))
+            || self.was_stamped(service, Part::Endpoints, time)
+    }
+
+    /// Whether a node may not yet have learnt of one of a Service's endpoints at `time`.
+    pub fn has_new_endpoint(&self, service: &Name, ip: IpAddr, time: Time) -> bool {
+        let changed = self.endpoint_changed.get(&(service.clone(), ip));
+        changed.is_some_and(|changed| self.may_be_unapplied(*changed, time))
+            || self.was_stamped(service, Part::Endpoints, time)
+    }
+
+    /// Whether rules that were read at `time` may differ from a Service as it is now, in this
+    /// backend or else in a frontend, only because of a change.
+    pub fn explains(&self, service: &Name, backend: Option<IpAddr>, time: Time) -> bool {
+        let shape = self.rules_changed.get(service).and_then(|times| times.last());
+        let endpoint = backend.and_then(|ip| self.endpoint_changed.get(&(service.clone(), ip)));
+        let mut changes = [shape, endpoint, self.resumed.as_ref()].into_iter().flatten();
+        changes.any(|changed| self.may_be_unapplied(*changed, time))
+            || [Part::Service, Part::Endpoints]
+                .iter()
+                .any(|part| self.was_stamped(service, *part, time))
     }
 
     /// Whether `backend` was an endpoint so lately that conntrack may still hold it.
@@ -85,8 +170,10 @@ impl Lag {
     }
 
     pub fn age(&mut self, now: Time) {
-        self.rules_changed
-            .retain(|times| times.last().is_some_and(|time| now - *time < REMEMBERED));
-        self.delisted.retain(|time| now - *time < REMEMBERED);
+        let (lag, kept) = (self.allowed(), self.allowed() + REMEMBERED);
+        self.rules_changed.retain(|times| times.last().is_some_and(|time| now - *time < kept));
+        self.delisted.retain(|time| now - *time < kept);
+        self.endpoint_changed.retain(|time| now - *time < lag + AFTER_OUTAGE);
+        self.stamped.retain(|time| now - *time < kept);
     }
 }

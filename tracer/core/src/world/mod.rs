@@ -18,7 +18,7 @@ pub use clients::{ClientResults, ClientTraits, Clients};
 pub use gaps::GapKind;
 use gaps::{Gap, Gaps};
 pub use history::{Exit, ExitSource, History};
-use lag::Lag;
+pub use lag::{Lag, Part};
 pub use peer_paths::{Peer, PeerAddress, PeerPath};
 pub use uplink::{Outage, UplinkFault, Uplinks};
 
@@ -31,7 +31,7 @@ use crate::model::{
     observation::{Counters, Hook, Hooked, Run},
     packet::{Point, Sighting},
 };
-use crate::recent::Recent;
+use crate::{audit::Audit, facts::Place, recent::Recent};
 
 /// The longest usual delay between a change and the kernel's notification of it.
 const NOTICE_LAG: Duration = Duration::from_millis(250);
@@ -72,6 +72,7 @@ pub struct World {
     pub impairments: Impairments,
     pub untested: Vec<String>,
     pub lag: Lag,
+    pub audit: Audit,
     /// When each pod address left this node, and when another pod got it.
     departed: Recent<IpAddr, (Time, Option<Time>)>,
 }
@@ -89,8 +90,12 @@ impl World {
                     [&self.cluster, &new].map(|cluster| cluster.service(name).map(|s| &**s));
                 self.lag.note(old, new, &self.run.node, self.now);
             }
+        } else {
+            let (start, wall_clock) = (self.run.started, self.wall_clock(self.run.started));
+            new.services().for_each(|service| self.lag.note_timestamps(service, start, wall_clock));
         }
         self.cluster = new;
+        self.audit.forget_what_changed(&self.lag);
         self.review_node();
     }
 
@@ -100,6 +105,7 @@ impl World {
             self.lag.note(old, new.as_deref(), &self.run.node, self.now);
         }
         Arc::make_mut(&mut self.cluster).apply(change);
+        self.audit.forget_what_changed(&self.lag);
         if change.nodes.is_some() {
             self.review_node();
         }
@@ -141,9 +147,9 @@ impl World {
         self.blind.retain(|(_, time)| *time <= self.ready || *time >= start);
     }
 
-    /// Forgets what earlier flows showed, and the events that were lost among them.
+    /// Forgets what earlier flows and readings showed, and the events that were lost among them.
     pub fn begin_round(&mut self) {
-        (self.history, self.gaps) = Default::default();
+        (self.history, self.gaps, self.audit) = Default::default();
         self.impairments.begin_round(self.now);
     }
 
@@ -231,6 +237,14 @@ impl World {
     pub fn pod_of(&self, network: &PodNetwork) -> Option<&Arc<Pod>> {
         let mut own = network.addresses.iter().filter(|ip| self.host.pods_sharing(**ip).is_empty());
         own.find_map(|ip| self.cluster.pod_with(*ip))
+    }
+
+    /// The pod that has a namespace, as findings name it.
+    pub fn place_of(&self, network: &PodNetwork) -> Place {
+        match self.pod_of(network) {
+            Some(pod) => Place::Pod(pod.name.clone()),
+            None => Place::PodBehind(self.host.link_name(network.link)),
+        }
     }
 
     pub fn is_local(&self, ip: IpAddr) -> bool {

@@ -36,6 +36,7 @@ pub fn api(endpoints: &[&str]) -> Arc<Service> {
         state: EndpointState::Ready,
         node: None,
         pod: None,
+        details: None,
     };
     Arc::new(Service {
         name: Name::api_service(),
@@ -111,7 +112,8 @@ impl Node {
     pub fn dropped(mut self, dst: &str, reason: &str, stack: &[&str]) -> Self {
         let stack = Vec::from_iter(stack.iter().map(ToString::to_string));
         let (reason, function) = (Some(reason.into()), stack.first().cloned());
-        let drop = Drop { netns: NetnsId(0), reason, function, stack, segment_size: None };
+        let drop =
+            Drop { netns: NetnsId(0), reason, function, stack, segment_size: None, notice: None };
         self.request(Kind::Syn, PORT, None);
         let packet = tuple(Kind::Syn, PORT, dst);
         self.see(Point::Drop(Arc::new(drop)), POD, Kind::Syn, PORT.into(), packet);

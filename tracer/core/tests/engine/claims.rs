@@ -50,7 +50,14 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
 impl Node {
     fn drop_request(&mut self, kind: Kind, port: u16) {
         let (reason, function) = (Some("NETFILTER_DROP".into()), Some("nf_hook_slow".into()));
-        let drop = Drop { netns: NetnsId(0), reason, function, stack: vec![], segment_size: None };
+        let drop = Drop {
+            netns: NetnsId(0),
+            reason,
+            function,
+            stack: vec![],
+            segment_size: None,
+            notice: None,
+        };
         self.request(kind, port, None);
         self.see(Point::Drop(Arc::new(drop)), POD, kind, port.into(), tuple(kind, port, BACKEND));
     }

@@ -1,5 +1,6 @@
 //! The core, on a simulated node in virtual time. None of this needs root.
 
+mod audit;
 mod builder;
 mod claims;
 mod dedup;

@@ -71,7 +71,8 @@ fn the_next_command_is_for_the_datapath_that_translates_services() {
 fn a_drop_of_what_a_bridged_pod_sends_is_not_taken_for_a_flooded_copy() {
     let mut node = Node::with_service().bridged();
     let (netns, reason) = (NetnsId(POD.0.into()), Some("XFRM_POLICY".into()));
-    let drop = Drop { netns, reason, function: None, stack: vec![], segment_size: None };
+    let drop =
+        Drop { netns, reason, function: None, stack: vec![], segment_size: None, notice: None };
     node.see(Point::Drop(drop.into()), POD, Kind::Syn, 1, tuple(Kind::Syn, PORT, VIP));
     node.finds(Cause::KernelDrop, &["XFRM_POLICY"]);
 }
@@ -129,8 +130,12 @@ fn the_nodes_ipv6_address_is_missed_only_where_ipv6_is_in_use() {
         let added = held.iter().map(address).collect();
         node.observe(Observation::Host(HostChange { added, ..HostChange::default() }));
         let addresses = ["192.0.2.11", "fd50::11"].map(|ip| ip.parse().unwrap()).into();
-        let nodes =
-            Some(vec![cluster::Node { name: "n1".into(), addresses, pod_cidrs: Vec::new() }]);
+        let nodes = Some(vec![cluster::Node {
+            name: "n1".into(),
+            addresses,
+            pod_cidrs: Vec::new(),
+            zone: None,
+        }]);
         node.observe(Observation::Cluster(Box::new(ClusterState {
             nodes,
             ..ClusterState::default()

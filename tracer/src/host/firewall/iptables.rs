@@ -6,7 +6,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use tracer_core::model::firewall::{Action, Backend, Chain, Condition, Rule, Table};
+use tracer_core::model::{
+    firewall::{Action, Backend, Chain, Condition, Rule, Table},
+    net::Protocol,
+};
 
 use super::negated;
 
@@ -94,10 +97,11 @@ fn add_rule(table: &mut Table, line: &Line<'_>) -> Option<()> {
     let [counters, "-A", chain, words @ ..] = &line.words[..] else { return None };
     let jump = words.iter().position(|word| matches!(*word, "-j" | "-g"))?;
     let target = *words.get(jump + 1)?;
-    if let ["DNAT", "--to-destination", to, ..] = words[jump + 1..] {
-        table.nat_targets.extend(nat_target(to));
-    }
     let action = match target_action(target) {
+        _ if let ["DNAT", "--to-destination", to, ..] = words[jump + 1..] => {
+            table.nat_targets.extend(nat_target(to));
+            Action::Translate(Vec::from_iter(nat_target(to)))
+        }
         Some(action) => action,
         // Any other target that is not a chain only marks or logs.
         None if !table.chains.contains_key(target) => return None,
@@ -118,14 +122,16 @@ fn add_rule(table: &mut Table, line: &Line<'_>) -> Option<()> {
 pub fn target_action(target: &str) -> Option<Action> {
     match target {
         "DROP" | "REJECT" => Some(Action::Drop),
-        "ACCEPT" | "DNAT" | "SNAT" | "MASQUERADE" | "REDIRECT" => Some(Action::Accept),
+        "ACCEPT" | "SNAT" | "MASQUERADE" => Some(Action::Accept),
+        "DNAT" | "REDIRECT" | "NETMAP" => Some(Action::Translate(Vec::new())),
         "RETURN" => Some(Action::Return),
         _ => None,
     }
 }
 
 fn conditions(mut words: &[&str]) -> Vec<Condition> {
-    const UNDERSTOOD: [&str; 6] = ["comment", "tcp", "udp", "multiport", "conntrack", "state"];
+    const UNDERSTOOD: [&str; 8] =
+        ["comment", "tcp", "udp", "sctp", "multiport", "conntrack", "state", "addrtype"];
     let mut conditions = Vec::new();
     while !words.is_empty() {
         let negate = words[0] == "!";
@@ -137,10 +143,14 @@ fn conditions(mut words: &[&str]) -> Vec<Condition> {
             ("-m", [module]) if UNDERSTOOD.contains(module) => continue,
             ("-s", _) => condition(&values, network, Condition::Source),
             ("-d", _) => condition(&values, network, Condition::Destination),
+            // Without `/etc/protocols`, some releases print this one as a number.
+            ("-p", ["132"]) => Condition::Protocol(Some(Protocol::Sctp)),
             ("-p", [protocol]) => Condition::Protocol(protocol.parse().ok()),
             ("-i", [name]) => Condition::InputInterface(vec![name.replace('+', "*")]),
             ("--sport" | "--sports", _) => condition(&values, ports, Condition::SourcePort),
             ("--dport" | "--dports", _) => condition(&values, ports, Condition::DestinationPort),
+            ("--src-type", ["LOCAL"]) => Condition::LocalSource,
+            ("--dst-type", ["LOCAL"]) => Condition::LocalDestination,
             ("--ctstate" | "--state", _) => {
                 condition(&values, |state| Some(state.to_lowercase()), Condition::State)
             }
@@ -170,7 +180,7 @@ fn ports(text: &str) -> Option<RangeInclusive<u16>> {
 }
 
 /// Reads `10.0.0.1:80`, `[fd00::1]:80`, or an address alone, which gets port zero.
-fn nat_target(text: &str) -> Option<SocketAddr> {
+pub fn nat_target(text: &str) -> Option<SocketAddr> {
     text.parse()
         .or_else(|_| text.trim_matches(['[', ']']).parse().map(|ip| SocketAddr::new(ip, 0)))
         .ok()

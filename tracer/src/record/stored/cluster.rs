@@ -46,6 +46,10 @@ impl Stored<selector::Selector> for Selector {
     }
 }
 
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 stored! { cluster:
     struct ClusterState {
         services: Option<Vec<Service>>,
@@ -92,6 +96,8 @@ stored! { cluster:
         name: String,
         addresses: Vec<IpAddr>,
         pod_cidrs: Vec<IpNet>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        zone: Option<String>,
     }
 
     struct Policy {
@@ -99,6 +105,13 @@ stored! { cluster:
         pods: Selector,
         ingress: bool,
         egress: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        kind: Option<PolicyKind>,
+    }
+
+    struct PolicyKind {
+        resource: String,
+        namespaces: Option<Selector>,
     }
 }
 
@@ -114,6 +127,23 @@ stored! { service:
         internal_local: bool,
         external_local: bool,
         endpoints: Option<Vec<Endpoint>>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        details: ServiceDetails,
+    }
+
+    #[derive(Default, PartialEq)]
+    struct ServiceDetails {
+        has_other_proxy: bool,
+        proxied_ips: Vec<IpAddr>,
+        prefers_near: bool,
+        is_customised: bool,
+        changed: LastChanges,
+    }
+
+    #[derive(Default, PartialEq)]
+    struct LastChanges {
+        service: Option<u64>,
+        endpoints: Option<u64>,
     }
 
     struct ServicePort {
@@ -130,6 +160,14 @@ stored! { service:
         state: EndpointState,
         node: Option<String>,
         pod: Option<Name>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        details: Option<Box<EndpointDetails>>,
+    }
+
+    struct EndpointDetails {
+        for_zones: Vec<String>,
+        for_nodes: Vec<String>,
+        is_optional: bool,
     }
 
     enum EndpointState {

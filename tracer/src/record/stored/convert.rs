@@ -88,7 +88,7 @@ macro_rules! stored_as_itself {
     )*};
 }
 
-stored_as_itself!(bool, u8, u16, u32, u64, i64, String, Bytes, IpAddr, IpNet, SocketAddr);
+stored_as_itself!(bool, i8, u8, u16, u32, u64, i64, String, Bytes, IpAddr, IpNet, SocketAddr);
 stored_as_itself!(RangeInclusive<u16>, BTreeSet<SocketAddr>);
 
 impl Stored<Arc<str>> for String {

@@ -59,6 +59,7 @@ stored! { firewall:
         Return,
         Jump(chain: String),
         Goto(chain: String),
+        Translate(targets: Vec<SocketAddr>),
     }
 
     enum Condition {
@@ -72,5 +73,7 @@ stored! { firewall:
         State(states: Vec<String>),
         Not(condition: Box<Condition>),
         Unknown,
+        LocalSource,
+        LocalDestination,
     }
 }

@@ -8,6 +8,8 @@
 #[macro_use]
 mod convert;
 
+mod audit;
+mod cilium;
 mod cluster;
 mod firewall;
 mod host;
@@ -17,7 +19,8 @@ mod query;
 mod record;
 mod run;
 
+pub use cilium::DropNotice;
 pub use cluster::ClusterState;
 pub use convert::Stored;
-pub use packet::{Call, Fragment, Sighting, SocketEvent};
+pub use packet::{Call, Fragment, Point, Sighting, SocketEvent};
 pub use record::Record;

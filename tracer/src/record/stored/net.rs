@@ -46,6 +46,7 @@ stored! { net:
     enum Protocol {
         Tcp,
         Udp,
+        Sctp,
     }
 
     enum Family {

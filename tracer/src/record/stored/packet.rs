@@ -6,7 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 use bytes::Bytes;
 use tracer_core::model::{observation, packet};
 
-use super::net::{IfIndex, Mac, NetnsId, PacketKey, Protocol, SocketId, Time, Tuple};
+use super::{
+    cilium::DropNotice,
+    net::{IfIndex, Mac, NetnsId, PacketKey, Protocol, SocketId, Time, Tuple},
+};
 
 stored! { packet:
     struct Sighting {
@@ -39,6 +42,9 @@ stored! { packet:
         function: Option<String>,
         stack: Vec<String>,
         segment_size: Option<u16>,
+        /// A drop that has one has a record with a tag of its own, and this follows its sighting.
+        #[serde(skip)]
+        notice: Option<DropNotice>,
     }
 
     struct Frame {

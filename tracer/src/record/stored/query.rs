@@ -8,6 +8,8 @@ use std::{
 use tracer_core::model::query;
 
 use super::{
+    audit::Entry,
+    cilium::{Identity, PodEntry},
     firewall::Ruleset,
     host::Route,
     net::{IfIndex, Mac, NetnsId, Protocol, Tuple},
@@ -27,6 +29,9 @@ stored! { query:
         PodLinks(question: PodLinks),
         LocalPorts(question: LocalPorts),
         TunnelPeer(question: TunnelPeer),
+        CiliumService(question: CiliumService),
+        CiliumEndpoint(question: CiliumEndpoint),
+        CiliumIdentity(question: CiliumIdentity),
     }
 
     enum Answer {
@@ -44,6 +49,9 @@ stored! { query:
         PodLinks(links: Vec<PodLink>),
         LocalPorts(ports: PortUse),
         TunnelPeer(peer: Option<IpAddr>),
+        CiliumService(entry: Option<Entry>),
+        CiliumEndpoint(entry: Option<PodEntry>),
+        CiliumIdentity(identity: Option<Identity>),
     }
 
     struct RouteTo {
@@ -104,6 +112,19 @@ stored! { query:
     struct TunnelPeer {
         link: IfIndex,
         mac: Mac,
+    }
+
+    struct CiliumService {
+        proto: Protocol,
+        address: SocketAddr,
+    }
+
+    struct CiliumEndpoint {
+        address: IpAddr,
+    }
+
+    struct CiliumIdentity {
+        address: IpAddr,
     }
 
     struct PodLink {

@@ -5,12 +5,13 @@ use std::{collections::BTreeMap, net::SocketAddr};
 use tracer_core::model::observation;
 
 use super::{
+    audit::Reading,
     cluster::{ClusterChange, ClusterState},
     host::{CniConfig, HostChange},
     net::{IfIndex, NetnsId, PacketKey, ProbeId, Protocol, SocketId, Time},
     packet::{Call, Sighting, SocketEvent},
     query::{Answer, Connection, Query},
-    run::{Mode, Run},
+    run::{Mode, Nanoseconds, Run},
 };
 
 /// One record of a recording.
@@ -45,6 +46,8 @@ stored! { observation:
         Repeats(repeats: Repeats),
         Unreadable(time: Time),
         Impaired(sentence: String),
+        RuleLag(lag: Nanoseconds),
+        Audit(reading: Box<Reading>),
     }
 
     #[serde(rename_all = "lowercase")]

@@ -41,7 +41,7 @@ impl Stored<cause::Cause> for Cause {
     }
 }
 
-type Nanoseconds = u64;
+pub type Nanoseconds = u64;
 
 impl Stored<Duration> for Nanoseconds {
     fn store(duration: &Duration) -> Self {

@@ -7,6 +7,7 @@ use std::{
 };
 
 use ipnet::IpNet;
+use itertools::Itertools;
 
 use super::{ClusterChange, ClusterState, Node, Pod, Policy};
 use crate::model::{
@@ -101,6 +102,8 @@ pub struct Cluster {
     /// Sorted by name among those that share an address, so that the choice is always the same.
     by_socket: BTreeSet<Shared>,
     pods: BTreeMap<IpAddr, Arc<Pod>>,
+    /// A pod has an address outside its Node's ranges, so the CNI does not go by those.
+    ignores_pod_cidrs: bool,
 }
 
 impl Cluster {
@@ -133,6 +136,13 @@ impl Cluster {
                 self.pods.extend(pod.addresses.iter().map(|ip| (*ip, pod.clone())));
             }
         }
+        let on_nodes = self.pods.iter().filter_map(|(ip, pod)| Some((pod.node.as_deref()?, *ip)));
+        let by_node = on_nodes.into_group_map();
+        self.ignores_pod_cidrs = self.state.nodes.iter().flatten().any(|node| {
+            by_node
+                .get(node.name.as_str())
+                .is_some_and(|ips| ips.iter().any(|ip| node.excludes(*ip)))
+        });
         self.guessed_cidrs =
             Family::ALL.into_iter().filter_map(|family| self.guess_cidr(family)).collect();
     }
@@ -269,10 +279,16 @@ impl Cluster {
         self.nodes().find(|node| node.name == name)
     }
 
+    /// A Node's ranges of pod addresses. It has none where the CNI manages addresses itself.
+    pub fn pod_ranges<'a>(&self, node: &'a Node) -> &'a [IpNet] {
+        if self.ignores_pod_cidrs { &[] } else { &node.pod_cidrs }
+    }
+
     /// The node that has this address, or whose pod does.
     pub fn node_of(&self, ip: IpAddr) -> Option<&str> {
         let holds = |node: &&Node| {
-            node.addresses.contains(&ip) || node.pod_cidrs.iter().any(|net| net.contains(&ip))
+            node.addresses.contains(&ip)
+                || self.pod_ranges(node).iter().any(|net| net.contains(&ip))
         };
         let by_pod = self.pod_with(ip).and_then(|pod| pod.node.as_deref());
         by_pod.or_else(|| self.nodes().find(holds).map(|node| node.name.as_str()))

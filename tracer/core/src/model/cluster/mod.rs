@@ -92,6 +92,15 @@ pub struct Node {
     /// Its InternalIPs. An ExternalIP is often on no interface.
     pub addresses: Vec<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,
+    pub zone: Option<String>,
+}
+
+impl Node {
+    /// Whether it has a range of pod addresses in this family, and `ip` is outside it.
+    pub fn excludes(&self, ip: IpAddr) -> bool {
+        self.pod_cidrs.iter().any(|net| net.addr().is_ipv4() == ip.is_ipv4())
+            && !self.pod_cidrs.iter().any(|net| net.contains(&ip))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -100,10 +109,27 @@ pub struct Policy {
     pub pods: Selector,
     pub ingress: bool,
     pub egress: bool,
+    /// None for a NetworkPolicy.
+    pub kind: Option<PolicyKind>,
+}
+
+/// A kind of policy other than NetworkPolicy, and where one of that kind applies.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PolicyKind {
+    /// As `kubectl` takes it, such as `egressfirewall.k8s.ovn.org`.
+    pub resource: String,
+    /// The namespaces that it selects. None if it applies in its own.
+    pub namespaces: Option<Selector>,
 }
 
 impl Policy {
+    /// Namespaces are not read, so a selector is tested only against a namespace's name.
     pub fn selects(&self, pod: &Pod) -> bool {
-        self.name.namespace() == pod.name.namespace() && self.pods.selects(&pod.labels)
+        let namespace = pod.name.namespace();
+        let in_reach = match self.kind.as_ref().and_then(|kind| kind.namespaces.as_ref()) {
+            Some(selector) => selector.allows("kubernetes.io/metadata.name", namespace),
+            None => self.name.namespace() == namespace,
+        };
+        in_reach && self.pods.selects(&pod.labels)
     }
 }

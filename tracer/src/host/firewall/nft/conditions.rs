@@ -3,7 +3,9 @@
 use std::{net::IpAddr, ops::RangeInclusive};
 
 use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
-use nftables::expr::{BinaryOperation, Expression, MetaKey, NamedExpression, Payload};
+use nftables::expr::{
+    BinaryOperation, Expression, FibFlag, FibResult, MetaKey, NamedExpression, Payload,
+};
 use serde_json::value::RawValue;
 use tracer_core::model::{
     firewall::Condition,
@@ -124,6 +126,13 @@ fn is_one_of(field: &Expr, values: &[&Expr]) -> Option<Condition> {
             }
             _ => None,
         },
+        NamedExpression::Fib(fib) if fib.result == FibResult::Type && fib.flags.len() == 1 => {
+            let [Expression::String(kind)] = values else { return None };
+            let is_source = fib.flags.contains(&FibFlag::Saddr);
+            let condition =
+                if is_source { Condition::LocalSource } else { Condition::LocalDestination };
+            (kind == "local").then_some(condition)
+        }
         NamedExpression::CT(ct) if ct.key == "state" => all(values, states).map(Condition::State),
         _ => None,
     }
@@ -182,6 +191,7 @@ fn protocol(values: &[&Expr]) -> Option<Condition> {
         // nft prints numbers on a node without /etc/protocols.
         [Expression::Number(6)] => Some(Protocol::Tcp),
         [Expression::Number(17)] => Some(Protocol::Udp),
+        [Expression::Number(132)] => Some(Protocol::Sctp),
         [Expression::Number(_)] => None,
         _ => return None,
     };

@@ -46,6 +46,8 @@ pub struct Chain {
     pub family: String,
     pub table: String,
     pub name: String,
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
     pub hook: Option<String>,
     pub policy: Option<String>,
 }
@@ -92,8 +94,9 @@ pub enum Statement<'a> {
     #[serde(alias = "reject", alias = "queue")]
     Drop(IgnoredAny),
     /// `accept`, or a NAT statement that accepts the packet and whose target is of no interest.
-    #[serde(alias = "snat", alias = "masquerade", alias = "redirect")]
+    #[serde(alias = "snat", alias = "masquerade")]
     Accept(IgnoredAny),
+    Redirect(IgnoredAny),
     Return(IgnoredAny),
     Jump(JumpTarget<'static>),
     Goto(JumpTarget<'static>),

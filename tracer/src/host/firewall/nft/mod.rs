@@ -21,6 +21,7 @@ use tokio::task::spawn_blocking;
 use tracer_core::model::firewall::{Backend, Table};
 
 use self::table::{Outline, Parsed};
+use super::Part;
 
 /// The most chains that a table may have to be listed chain by chain. Each takes a run of `nft`.
 const MAX_SINGLE_CHAINS: usize = 256;
@@ -28,7 +29,7 @@ const MAX_SINGLE_CHAINS: usize = 256;
 /// Reads the tables that are not among those `known` from iptables. None if `nft` does not run.
 ///
 /// `run` runs `nft` with some arguments, and returns its output.
-pub async fn read<Run, Output>(run: Run, known: &[&Table]) -> Result<Option<Vec<Table>>>
+pub async fn read<Run, Output>(run: Run, known: &[&Table], part: Part) -> Result<Option<Vec<Table>>>
 where
     Run: Fn(Vec<String>) -> Output,
     Output: Future<Output = io::Result<String>>,
@@ -50,6 +51,13 @@ where
     let mut tables = Vec::new();
     for outline in outlines.into_iter().filter(|table| !is_known(&table.family, &table.name)) {
         let outline = Arc::new(outline);
+        if part == Part::Nat {
+            let has_nat = outline.chains.iter().any(|chain| chain.kind.as_deref() == Some("nat"));
+            if has_nat {
+                tables.push(nft.table_without_text(outline).await?);
+            }
+            continue;
+        }
         let mut parsed = nft.table(&outline).await?;
         // The table changed between its two listings. A second try is likely to find it at rest.
         if parsed.as_ref().is_some_and(|parsed| parsed.lacks_text) {
@@ -94,6 +102,19 @@ where
             None => parse(self.json_in_parts(outline).await?).await?,
         };
         parsed.map(Some).with_context(|| format!("nft cannot list table {family} {name} as JSON"))
+    }
+
+    /// Reads one table in half the time, for a caller that quotes no rule.
+    async fn table_without_text(&self, outline: Arc<Outline>) -> Result<Table> {
+        let Outline { family, name, .. } = &*outline;
+        let failure = format!("nft cannot list table {family} {name} as JSON");
+        let whole = self.json(json!({"table": {"family": family, "name": name}})).await;
+        let outline_too = outline.clone();
+        let parsed = match spawn_blocking(move || table::parse(&outline_too, &[whole], "")).await? {
+            Some(parsed) => Some(parsed),
+            None => self.table(&outline).await?,
+        };
+        parsed.map(|parsed| parsed.table).context(failure)
     }
 
     /// A JSON listing, which is empty if `nft` fails. The command is JSON too, which can hold any

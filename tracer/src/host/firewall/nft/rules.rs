@@ -16,7 +16,7 @@ use tracer_core::model::firewall::{Action, Condition, Rule};
 use super::{
     conditions::{Selector, address, port},
     json::{Compound, Expr, Lookup, Statement, decode},
-    sets::Sets,
+    sets::{Element, Sets},
     text,
 };
 use crate::host::firewall::iptables;
@@ -31,7 +31,7 @@ pub struct Scope {
 
 impl Scope {
     /// The model's rules for one of nft's: none if it has no verdict, and one for each element if
-    /// it ends in a verdict map. What it translates to is added to `nat_targets`.
+    /// it ends in a map. What it translates to is added to `nat_targets`.
     pub fn rules(
         &self,
         statements: &[&RawValue],
@@ -54,10 +54,17 @@ impl Scope {
                 Statement::Jump(to) => action = Some(Action::Jump(to.target.into())),
                 Statement::Goto(to) => action = Some(Action::Goto(to.target.into())),
                 Statement::Dnat { addr, port } => {
-                    nat_targets.extend(self.nat_targets(addr, port));
-                    conditions.extend(addr.is_some_and(may_miss).then_some(Condition::Unknown));
-                    action = Some(Action::Accept);
+                    let choices = self.nat_choices(addr, port);
+                    nat_targets.extend(choices.iter().flat_map(|(_, targets)| targets));
+                    let rule = |(more, targets): NatChoice| Rule {
+                        text: text.clone(),
+                        conditions: [&conditions[..], &more].concat(),
+                        action: Action::Translate(targets),
+                        hits,
+                    };
+                    return choices.into_iter().map(rule).collect();
                 }
+                Statement::Redirect(_) => action = Some(Action::Translate(Vec::new())),
                 Statement::Xt { name } if name == "comment" => {}
                 Statement::Xt { name } => {
                     action = iptables::target_action(&name);
@@ -124,8 +131,8 @@ impl Scope {
         rules.collect()
     }
 
-    /// The targets of a `dnat`. The port is zero unless it is one fixed number.
-    fn nat_targets(&self, addr: Option<&RawValue>, to_port: Option<&RawValue>) -> Vec<SocketAddr> {
+    /// What a `dnat` translates to. A port is zero unless it is one fixed number.
+    fn nat_choices(&self, addr: Option<&RawValue>, to_port: Option<&RawValue>) -> Vec<NatChoice> {
         let fixed_port = to_port.and_then(decode).unwrap_or(0);
         let target = |value: &Expr| match value {
             Expression::Named(NamedExpression::Concat(parts)) => {
@@ -133,20 +140,36 @@ impl Scope {
             }
             value => Some(SocketAddr::new(address(value)?, fixed_port)),
         };
-        if let Some(Compound::Map(lookup)) = addr.and_then(decode) {
-            let elements = self.sets.elements(lookup.map).unwrap_or_default();
-            return elements.iter().filter_map(|element| target(element.value.as_ref()?)).collect();
+        let Some(Compound::Map(lookup)) = addr.and_then(decode) else {
+            let only = addr.and_then(decode).as_ref().and_then(target);
+            return vec![(Vec::new(), Vec::from_iter(only))];
+        };
+        let Some(elements) = self.sets.elements(lookup.map) else {
+            return vec![(vec![Condition::Unknown], Vec::new())];
+        };
+        let target = |element: &Element| target(element.value.as_ref()?);
+        if is_generated(lookup.key) {
+            let targets = elements.iter().filter_map(target).collect();
+            return Vec::from_iter((!elements.is_empty()).then_some((Vec::new(), targets)));
         }
-        addr.and_then(decode).as_ref().and_then(target).into_iter().collect()
+        let selector = Selector::decode(lookup.key);
+        let choice = |element: &Element| {
+            (
+                selector.conditions("==", Some(slice::from_ref(element))),
+                Vec::from_iter(target(element)),
+            )
+        };
+        elements.iter().map(choice).collect()
     }
 }
 
-/// Whether an address comes from a map that may lack the packet's key, so that the rule does
-/// nothing. A load balancer's map, keyed by a generated number, has every key.
-fn may_miss(addr: &RawValue) -> bool {
+/// The targets among which a `dnat` chooses, and the conditions under which it does.
+type NatChoice = (Vec<Condition>, Vec<SocketAddr>);
+
+/// Whether a map's key is a generated number, as a load balancer's is. Such a map has every key.
+fn is_generated(key: &RawValue) -> bool {
     use NamedExpression::{JHash, Numgen, SymHash};
-    let Some(Compound::Map(lookup)) = decode(addr) else { return false };
-    !matches!(decode(lookup.key), Some(Numgen(_) | JHash(_) | SymHash(_)))
+    matches!(decode(key), Some(Numgen(_) | JHash(_) | SymHash(_)))
 }
 
 /// What `jump { ... }` may do to a packet. nft has no JSON for the rules between the braces.

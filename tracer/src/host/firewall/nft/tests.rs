@@ -62,7 +62,11 @@ impl Listings {
 
     fn read(&self, known: &[&Table]) -> Result<Option<Vec<Table>>> {
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        runtime.block_on(super::read(|arguments| ready(self.run(&arguments)), known))
+        runtime.block_on(super::read(
+            |arguments| ready(self.run(&arguments)),
+            known,
+            super::Part::Whole,
+        ))
     }
 
     fn ruleset(&self) -> Ruleset {

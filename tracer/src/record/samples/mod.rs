@@ -3,6 +3,8 @@
 //! Between them they hold every variant of every stored enum. Neighbouring fields of one type have
 //! different values, so that swapping two changes the bytes.
 
+mod audit;
+
 use std::{collections::BTreeMap, fmt::Debug, str::FromStr, sync::Arc, time::Duration};
 
 use tracer_core::model::{
@@ -30,7 +32,7 @@ use tracer_core::model::{
         Query, RouteError, RouteTo, Setting, SettingIn, TunnelPeer,
     },
     selector::Labels,
-    service::{Endpoint, EndpointState, Service, ServicePort},
+    service::{Endpoint, EndpointState, Service, ServiceDetails, ServicePort},
 };
 
 const TIME: Time = Time(1_000_000_007);
@@ -88,6 +90,7 @@ pub fn cluster() -> ClusterState {
         state,
         node: Some("n2".into()),
         pod: Some(parsed("shop/web2")),
+        details: None,
     };
     let states = [EndpointState::Ready, EndpointState::Draining, EndpointState::NotReady];
     let service = Arc::new(Service {
@@ -106,6 +109,7 @@ pub fn cluster() -> ClusterState {
         internal_local: true,
         external_local: false,
         endpoints: Some(states.map(endpoint).into()),
+        details: ServiceDetails::default(),
     });
     let pod = |flag: u8| {
         Arc::new(Pod {
@@ -129,12 +133,14 @@ pub fn cluster() -> ClusterState {
             name: "n2".into(),
             addresses: vec![parsed("192.168.50.12")],
             pod_cidrs: vec![parsed("fd44:2::/64")],
+            zone: None,
         }]),
         policies: Some(vec![Policy {
             name: parsed("shop/deny"),
             pods: parsed("app in (web,db)"),
             ingress: true,
             egress: false,
+            kind: None,
         }]),
         service_cidrs: vec![parsed("10.96.0.0/12")],
         age_s: Some(5),
@@ -208,6 +214,7 @@ fn sightings() -> Vec<Observation> {
         function: Some("nf_hook_slow".into()),
         stack: vec!["nf_hook_slow".into(), "ip_forward".into()],
         segment_size: Some(1398),
+        notice: None,
     }));
     let kinds = [
         Kind::Syn,
@@ -434,5 +441,5 @@ pub fn observations() -> Vec<Observation> {
     ];
     let cni = cni.map(Observation::Cni);
     let first = [&runs()[..], &cni, &state, &sightings(), &sockets(), &answers(), &later].concat();
-    [first, fragments_and_marks(), answers_about_pods_and_tunnels()].concat()
+    [first, fragments_and_marks(), answers_about_pods_and_tunnels(), audit::observations()].concat()
 }
