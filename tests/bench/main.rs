@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: what viptrace costs. It prints figures, and asserts none of them.
 
+mod audit;
 mod commands;
 mod contender;
 mod flood;
@@ -26,6 +27,8 @@ enum Part {
     Idle,
     /// `check` and `report`
     Commands,
+    /// The audit of 10,000 Services; only when named
+    Audit,
     /// A million flows, and 100,000 Services; only when named
     Scale,
     /// Recordings of 100 MB and 1 GB; only when named
@@ -65,6 +68,7 @@ fn main() {
             Part::Flood => flood::run(&stage),
             Part::Idle => idle::run(&stage),
             Part::Commands => commands::run(&stage),
+            Part::Audit => audit::run(stage),
             Part::Scale => scale::run(&stage),
             Part::Recordings => commands::long_recordings(&stage),
             Part::Soak => soak::run(&stage),

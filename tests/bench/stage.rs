@@ -8,7 +8,7 @@ use nix::{
     unistd::Pid,
 };
 
-const VIP: Vip = Vip("bench/echo", 90, 90);
+pub const VIP: Vip = Vip("bench/echo", 90, 90);
 pub const SERVER_PORT: u16 = 9000;
 
 pub struct Stage {

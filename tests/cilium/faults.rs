@@ -75,9 +75,8 @@ pub fn the_ipcache_lacks_a_peers_pod(stage: &Stage) {
 }
 
 pub fn the_endpoint_map_leads_to_another_pod(stage: &Stage) {
-    let other = stage.cluster.pod(stage.n1(), "default/other", "other");
-    let its_entry = MapEntry::endpoint(stage.n1(), &other).value();
-    let wrong = MapEntry::endpoint(stage.n1(), &stage.local).change(Some(&its_entry));
+    let its_entry = MapEntry::endpoint(stage.n1(), &stage.other).value();
+    let _wrong = MapEntry::endpoint(stage.n1(), &stage.local).change(Some(&its_entry));
     let phrases = ["packets for pod default/local to pod default/other", "cilium_lxc"];
     let run = stage.viptrace("trace").finds(stage.call(&LOCAL.v4(), ""), "wrong_route", &phrases);
     stage.keep(&run, "wrong_route-trace");
@@ -85,24 +84,21 @@ pub fn the_endpoint_map_leads_to_another_pod(stage: &Stage) {
     let run = stage.viptrace("check --proto udp --from host --ignore no_reply").wait();
     run.expect("wrong_route", &phrases);
     stage.keep(&run, "wrong_route-check");
-    drop(wrong);
-    stage.cluster.remove_pod(stage.n1(), other);
 }
 
 pub fn a_tail_call_is_missing(stage: &Stage) {
     const IPV4_FROM_POD: u8 = 7;
-    let victim = stage.cluster.pod(stage.n1(), "default/victim", "victim");
-    let call = |to: &[SocketAddr], options| stage.cluster.call_on(stage.n1(), &victim, to, options);
+    let victim = &stage.other;
+    let call = |to: &[SocketAddr], options| stage.cluster.call_on(stage.n1(), victim, to, options);
     wait_for("the pod's programs", || call(&WEB.v4(), "--wait 500").all_answered());
     let id = u16::from_ne_bytes(
-        MapEntry::endpoint(stage.n1(), &victim).value()[6..8].try_into().unwrap(),
+        MapEntry::endpoint(stage.n1(), victim).value()[6..8].try_into().unwrap(),
     );
     MapEntry::new(stage.n1(), &format!("cilium_calls_{id:05}"), &[IPV4_FROM_POD, 0, 0, 0]).delete();
     let phrases = ["missed tail call", "\"scope\":\"node\"", "\"certain\":true"];
     let run = stage.viptrace("trace").finds(call(&API.v4(), "--count 3"), "bpf_drop", &phrases);
     run.expect_end("broken", 1);
     stage.keep(&run, "bpf_drop-tail_call");
-    stage.cluster.remove_pod(stage.n1(), victim);
 }
 
 /// The agent cannot find the lab's pods' namespaces, so it does not end their sockets.

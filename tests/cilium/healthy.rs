@@ -53,9 +53,10 @@ pub fn a_silent_peer_is_no_wrong_route(stage: &Stage) {
 }
 
 pub fn an_empty_node_is_not_probed_from_the_health_endpoint(stage: Stage) {
-    let Stage { cluster, workload, local, .. } = stage;
-    cluster.remove_pod(&cluster.nodes[0], workload.client);
-    cluster.remove_pod(&cluster.nodes[0], local);
+    let Stage { cluster, workload, local, other, .. } = stage;
+    for pod in [workload.client, local, other] {
+        cluster.remove_pod(&cluster.nodes[0], pod);
+    }
     let run = cluster.viptrace(&cluster.nodes[0], "check --to default/web").wait();
     assert_eq!(run.verdict["probed_from"], serde_json::json!(["host"]), "{run}");
     assert!(run.not_seen().contains("no pod is on n1"), "{run}");

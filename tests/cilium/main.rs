@@ -15,10 +15,10 @@ fn in_any_mode(stage: &Stage) {
     healthy::a_silent_peer_is_no_wrong_route(stage);
     faults::a_slot_is_missing(stage);
     faults::a_udp_frontend_is_missing(stage);
-    faults::an_ingress_policy_denies_a_remote_client(stage);
-    faults::the_ipcache_lacks_a_peers_pod(stage);
     faults::the_endpoint_map_leads_to_another_pod(stage);
     faults::a_tail_call_is_missing(stage);
+    faults::an_ingress_policy_denies_a_remote_client(stage);
+    faults::the_ipcache_lacks_a_peers_pod(stage);
 }
 
 #[test]

@@ -18,6 +18,8 @@ const MAPS: &str = "/sys/fs/bpf/tc/globals";
 
 pub struct Stage {
     pub local: Pod,
+    /// A further pod on n1. It is made early, since a new pod has the agent write its maps again.
+    pub other: Pod,
     pub workload: Workload,
     pub cluster: Kubernetes,
     pub mode: CiliumMode,
@@ -31,6 +33,7 @@ impl Stage {
             "--bpf-ct-global-tcp-max=4096 --bpf-ct-global-any-max=4096 --bpf-nat-global-max=4096";
         let (cluster, workload) = Kubernetes::with_cilium(mode, small);
         let local = cluster.pod(&cluster.nodes[0], "default/local", "local");
+        let other = cluster.pod(&cluster.nodes[0], "default/other", "other");
         let _resolver = Server::dns(&local, "[::]:53", |_| Some(RCODE::NameError));
         let ports =
             [json!({"port": 80, "targetPort": 8080}), json!({"port": 53, "protocol": "UDP"})];
@@ -42,7 +45,7 @@ impl Stage {
                 &json!({"spec": {"type": "NodePort", "ports": [port]}}),
             );
         }
-        let stage = Self { local, workload, cluster, mode, name, _resolver };
+        let stage = Self { local, other, workload, cluster, mode, name, _resolver };
         wait_for("the Services", || {
             stage.call(&lab::WEB.both(), "--wait 500").all_answered()
                 && stage.call(&LOCAL_DNS.both(), "--dns lab --wait 500").all_answered()

@@ -270,3 +270,29 @@ fn a_monitor_raises_a_difference_and_clears_it() {
     lab.relist(QUIET, vec![Backend::at(2, 3)]);
     monitor.wait_for_status("healthy");
 }
+
+#[test]
+fn a_listing_without_ports_and_node_ports_at_no_address_are_not_audited() {
+    let lab = Lab::new();
+    lab.add_services([quiet_service(&[3])]);
+    lab.n1.sh(
+        "iptables -t nat -N NODEPORTS; iptables -t nat -I KUBE-SERVICES -d 10.96.0.90 -p udp -j DNAT --to 10.244.2.3:9
+        iptables-save | sed 's/-A KUBE-SERVICES \\(.*\\)-m addrtype --dst-type LOCAL/-A NODEPORTS \\1/' | iptables-restore",
+    );
+    let run = lab.run(&lab.n1, "check");
+    assert!(
+        run.findings().is_empty() && run.not_seen().contains("read: shop/quiet, shop/web"),
+        "{run}"
+    );
+}
+
+#[test]
+fn a_backend_that_only_returning_clients_get_is_missing() {
+    let lab = Lab::with(Proxy::Nftables);
+    lab.add_services([Service { rules: Some(vec![Backend::at(2, 3)]), ..quiet_service(&[3, 4]) }]);
+    lab.n1.sh(
+        "nft 'add set ip kube-proxy seen { type ipv4_addr; flags dynamic, timeout; timeout 1h; }
+        insert rule ip kube-proxy KUBE-SVC-90-udp meta l4proto udp ip saddr @seen update @seen { ip saddr } dnat to 10.244.2.4:8080'",
+    );
+    lab.run(&lab.n1, "check").expect("missing_endpoint", &["10.244.2.4:8080"]);
+}

@@ -102,6 +102,18 @@ fn healthy_oddities_have_no_finding() {
     }
 }
 
+/// Each name is a cause's code or `healthy`, then dashes, the fault and the mode that Cilium ran in.
+#[test]
+fn real_ciliums_faults_are_named_and_its_healthy_runs_are_quiet() {
+    for replay in replay_all("cilium") {
+        let causes = replay.findings().map(|finding| &finding["cause"]).dedup().collect_vec();
+        match replay.name().split('-').next().unwrap() {
+            "healthy" => assert_eq!((causes.len(), replay.exit), (0, Some(0)), "{}", replay.name()),
+            code => assert_eq!(causes, [code], "{}", replay.name()),
+        }
+    }
+}
+
 #[test]
 fn flight_recordings_joined_nodes_and_blind_runs_say_what_they_did() {
     replay_all("runs");

@@ -26,9 +26,13 @@ struct Servers {
 pub fn read(request: &Request) -> Option<Balancer> {
     let servers = parse(&fs::read_to_string("/proc/thread-self/net/ip_vs").ok()?);
     let own = BTreeSet::from_iter(request.host.addresses.iter().map(|own| own.net.addr()));
+    let is_proxy =
+        request.frontends.iter().any(|it| servers.by_address.contains_key(&(it.proto, it.address)));
     let look_up = |client, Destination { proto, address, .. }| {
         let is_external = client == ClientKind::External;
         Ok(match servers.by_address.get(&(proto, address)) {
+            // The proxy may have been told to serve no NodePorts at this node's addresses.
+            None if address.ip().is_unspecified() => is_proxy.then_some(Entry::Unknown),
             None => (servers.has_marks && is_external).then_some(Entry::Unknown),
             Some(_) if !own.contains(&address.ip()) && !is_external => {
                 Some(Entry::Bypassed(format!(

@@ -46,7 +46,8 @@ struct Destination {
 pub struct Request {
     frontends: Vec<Frontend>,
     host: Host,
-    /// The addresses at which NodePorts may be served, the Node's own first.
+    /// The addresses at which NodePorts may be served, the Node's own first. Each family's unspecified
+    /// address comes last, and is looked up only if no other serves any.
     node_addresses: Vec<IpAddr>,
     /// The interfaces of the pods that are on the cluster's own network, and not on a second one.
     pod_links: BTreeSet<IfIndex>,
@@ -190,7 +191,17 @@ impl Reader {
             BalancerKind::Ovn => self.ovn(request, clients).await,
             _ => Err(anyhow::anyhow!("viptrace cannot read its state")),
         };
-        Some(balancer(kind, clients, views))
+        // Beside kube-proxy, Cilium serves outside clients only if it is told to.
+        let is_used = |view: &View| {
+            for_others.is_replacement()
+                || view.clients.kind == ClientKind::Pod
+                || !view.entries.is_empty()
+        };
+        Some(balancer(
+            kind,
+            clients,
+            views.map(|views| views.into_iter().filter(is_used).collect()),
+        ))
     }
 
     fn cilium(&self, request: &Request, clients: &[ClientKind]) -> Result<Vec<View>> {
@@ -202,6 +213,8 @@ impl Reader {
             (v4, v6) => (v4.ok(), v6.ok()),
         };
         request.views(clients, |_, to| match if to.address.is_ipv4() { &v4 } else { &v6 } {
+            // Outside clients never meet that entry.
+            _ if to.address.ip().is_unspecified() => Ok(None),
             Some(maps) => maps.look_up(to.proto, to.address),
             None => Ok(Some(Entry::Unknown)),
         })

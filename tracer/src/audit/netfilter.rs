@@ -36,6 +36,8 @@ pub struct Nat<'a> {
     table: &'a Table,
     /// The base chains from which a translation can be reached.
     bases: Vec<(NetfilterHook, &'a str)>,
+    /// The ports that some rule names without naming one address.
+    bare_ports: BTreeSet<u16>,
     /// For each long chain, the places of its rules by their keys.
     indexes: HashMap<&'a str, HashMap<Key, Vec<usize>>>,
 }
@@ -47,12 +49,23 @@ impl<'a> Nat<'a> {
         let bases = bases.filter(|(_, name)| can_translate(table, name)).collect_vec();
         let long = table.chains.iter().filter(|(_, chain)| chain.rules.len() > SHORT_CHAIN);
         let indexes = long.map(|(name, chain)| (&**name, index(chain))).collect();
-        (!bases.is_empty()).then_some(Self { table, bases, indexes })
+        let rules = table.chains.values().flat_map(|chain| &chain.rules);
+        let bare = rules.filter(|rule| {
+            let mut sets = rule.conditions.iter().filter_map(single_addresses);
+            sets.all(|mut addresses| addresses.next().is_none())
+        });
+        let bare_ports =
+            bare.filter_map(|rule| rule.conditions.iter().find_map(single_port)).collect();
+        (!bases.is_empty()).then_some(Self { table, bases, bare_ports, indexes })
     }
 
     pub fn look_up(&self, client: ClientKind, to: Destination) -> Option<Entry> {
         if !self.table.serves(Family::of(to.address.ip())) {
             return None;
+        }
+        // The proxy has the NodePort, and may have been told to serve none at this node's addresses.
+        if to.address.ip().is_unspecified() {
+            return self.bare_ports.contains(&to.address.port()).then_some(Entry::Unknown);
         }
         // A pod or the host may be given other backends than an outsider. But a Service may also
         // admit some outsiders only.
@@ -81,7 +94,7 @@ impl<'a> Nat<'a> {
             is_in_doubt: false,
         };
         for (_, name) in self.bases.iter().filter(|(its, _)| *its == hook) {
-            walk.settles(name, false, 0);
+            walk.settles(name, Named::default(), 0);
         }
         match walk {
             Walk { steps: MOST_STEPS.., .. } => Some(Entry::Unknown),
@@ -137,6 +150,31 @@ fn single_port(condition: &Condition) -> Option<u16> {
     }
 }
 
+/// The parts of a packet's destination that the rules on its way have named.
+#[derive(Clone, Copy, Default)]
+struct Named {
+    address: bool,
+    proto: bool,
+    port: bool,
+}
+
+impl Named {
+    fn and(self, rule: &Rule) -> Self {
+        let has = |test: fn(&Condition) -> bool| rule.conditions.iter().any(test);
+        Self {
+            address: self.address || has(|it| single_addresses(it).is_some()),
+            proto: self.proto || has(|it| matches!(it, Condition::Protocol(_))),
+            port: self.port || has(|it| matches!(it, Condition::DestinationPort(_))),
+        }
+    }
+
+    /// Whether the rules are for this frontend alone. An `iptables-save` that is older than the
+    /// proxy's own may print a rule's protocol and leave out its port.
+    fn singles_out(self, to: Destination) -> bool {
+        if to.is_node_port { self.port } else { self.address && (self.port || !self.proto) }
+    }
+}
+
 /// The way of a new connection's first packet through one table.
 struct Walk<'a> {
     nat: &'a Nat<'a>,
@@ -150,9 +188,8 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    /// Whether the packet surely gets its verdict in this chain. `is_singled_out` says whether a rule
-    /// on the way here has named its destination.
-    fn settles(&mut self, name: &str, is_singled_out: bool, depth: usize) -> bool {
+    /// Whether the packet surely gets its verdict in this chain.
+    fn settles(&mut self, name: &str, named: Named, depth: usize) -> bool {
         let nat = self.nat;
         let Some(chain) = nat.table.chains.get(name).filter(|_| depth <= MAX_DEPTH) else {
             return false;
@@ -181,15 +218,15 @@ impl Walk<'_> {
                 Some(false) => continue,
                 result => result.is_some(),
             };
-            let is_singled_out = is_singled_out || self.singles_out(rule);
+            let named = named.and(rule);
             let settled = match &rule.action {
                 Action::Translate(targets) => {
-                    self.translate(targets, is_singled_out);
+                    self.translate(targets, named.singles_out(self.to));
                     true
                 }
                 Action::Drop | Action::Accept => true,
                 Action::Return => false,
-                Action::Jump(to) | Action::Goto(to) => self.settles(to, is_singled_out, depth + 1),
+                Action::Jump(to) | Action::Goto(to) => self.settles(to, named, depth + 1),
             };
             let returns = !settled && matches!(rule.action, Action::Return | Action::Goto(_));
             may_return |= returns;
@@ -206,13 +243,6 @@ impl Walk<'_> {
             |to: &SocketAddr| if to.port() == 0 { self.to.address.port() } else { to.port() };
         let targets = targets.iter().filter(|_| is_singled_out);
         self.backends.extend(targets.map(|to| SocketAddr::new(to.ip(), port(to))).collect_vec());
-    }
-
-    fn singles_out(&self, rule: &Rule) -> bool {
-        rule.conditions.iter().any(|condition| match self.to.is_node_port {
-            true => single_port(condition).is_some(),
-            false => single_addresses(condition).is_some(),
-        })
     }
 
     /// None if it cannot be told.
@@ -243,6 +273,7 @@ impl Walk<'_> {
             }
             Condition::Protocol(wanted) => Some(*wanted == Some(proto)),
             Condition::Family(wanted) => Some(*wanted == Family::of(address.ip())),
+            Condition::Remembered => Some(false),
             Condition::LocalSource => Some(is_host),
             Condition::LocalDestination => Some(is_node_port),
             Condition::State(states) => Some(states.iter().any(|state| state == "new")),

@@ -128,13 +128,15 @@ fn service(name: Name, object: Fields<'_>) -> Result<Object> {
 fn service_details(object: Fields<'_>) -> ServiceDetails {
     const TOPOLOGY: [&str; 2] =
         ["service.kubernetes.io/topology-mode", "service.kubernetes.io/topology-aware-hints"];
-    const CUSTOMISING: [&str; 6] = [
+    const CUSTOMISING: [&str; 8] = [
         "service.cilium.io/global",
         "io.cilium/global-service",
         "service.cilium.io/type",
         "service.cilium.io/node",
         "service.cilium.io/node-selector",
         "service.cilium.io/proxy-delegation",
+        "kube-router.io/service.local",
+        "kube-router.io/service.skiplbips",
     ];
     let has_any = |keys: &[&str]| {
         let annotations = object.at("/metadata/annotations").unwrap_or(&Value::Null);

@@ -81,17 +81,17 @@ impl Services {
         };
         // Before 1.17, one entry has protocol zero and serves them all.
         for proto in [number, 0] {
-            let slot = |slot: u16| {
-                let key = [
-                    &octets(address.ip())[..],
-                    &address.port().to_be_bytes(),
-                    &slot.to_ne_bytes(),
-                    &[proto, 0, 0, 0],
-                ];
-                self.slots.get(&key.concat())
+            let in_scope = |scope: u8| {
+                self.entry(address, |slot| {
+                    let (ip, port) = (octets(address.ip()), address.port().to_be_bytes());
+                    self.slots
+                        .get(&[&ip[..], &port, &slot.to_ne_bytes(), &[proto, scope, 0, 0]].concat())
+                })
             };
-            if let Some(head) = slot(0)? {
-                return self.entry(address, &head, slot).map(Some);
+            if let Some(outer) = in_scope(0)? {
+                // Under a `Local` traffic policy, clients in the cluster have an entry of their own.
+                let inner = in_scope(1)?.filter(|inner| !inner.defects().is_empty());
+                return Ok(Some(inner.filter(|_| outer.defects().is_empty()).unwrap_or(outer)));
             }
         }
         Ok(None)
@@ -100,14 +100,16 @@ impl Services {
     fn entry(
         &self,
         address: SocketAddr,
-        head: &[u8],
         slot: impl Fn(u16) -> std::io::Result<Option<Vec<u8>>>,
-    ) -> Result<Entry> {
-        /// A local redirect policy, NAT between families, an L7 proxy, or a proxy on the node.
-        const TAKEN_OVER: u8 = 0b1111;
-        let (count, [flags]) = (u16::from_ne_bytes(field(head, 4)), field(head, 9));
+    ) -> Result<Option<Entry>> {
+        /// A pod's host port, a local redirect policy, NAT between families, an L7 proxy, or a proxy
+        /// on the node.
+        const TAKEN_OVER: u16 = 0x0f08;
+        let Some(head) = slot(0)? else { return Ok(None) };
+        let (count, flags) =
+            (u16::from_ne_bytes(field(&head, 4)), u16::from_le_bytes(field(&head, 8)));
         if flags & TAKEN_OVER != 0 {
-            return Ok(Entry::Unknown);
+            return Ok(Some(Entry::Unknown));
         }
         let (name, mut addresses, mut defects) = (self.name, Vec::new(), Vec::new());
         for number in 1..=count {
@@ -134,7 +136,7 @@ impl Services {
             };
             addresses.push(SocketAddr::new(ip, u16::from_be_bytes(port)));
         }
-        Ok(Entry::Backends { addresses, defects })
+        Ok(Some(Entry::Backends { addresses, defects }))
     }
 }
 

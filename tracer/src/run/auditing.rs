@@ -117,8 +117,9 @@ impl Auditing {
 
     fn pass_on(&mut self, reading: Reading, work: Duration, pipeline: &mut Pipeline) -> Step {
         let file_age = self.file_time().map(|time| time.elapsed().unwrap_or_default());
+        let began = Instant::now();
         pipeline.observe(Observation::Audit(Box::new(Reading { file_age, ..reading })));
-        self.work += work;
+        self.work += work + began.elapsed();
         if self.is_second || !pipeline.engine.needs_second_reading() {
             return self.rest();
         }

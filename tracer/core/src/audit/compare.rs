@@ -93,7 +93,7 @@ pub fn compare(reading: &Reading, world: &World, knows_endpoints: bool) -> Compa
         });
         let (mut found, mut audited) = (BTreeMap::<DifferenceKind, Site>::new(), 0);
         for stack in met {
-            let deciding = match stack.deciding(at) {
+            let deciding = match stack.deciding(at, &intent) {
                 Ok(layers) => layers,
                 Err(Undecided::Unreadable) => {
                     unread.insert(&frontend.service);
@@ -137,18 +137,22 @@ enum Undecided {
 impl<'a> Stack<'a> {
     /// The layers that decide what becomes of a frontend: those that have it, or else all that
     /// should. The order of netfilter's tables and IPVS is not known, so they decide together.
-    fn deciding(&self, at: u32) -> Result<Vec<Layer<'a>>, Undecided> {
+    fn deciding(&self, at: u32, intent: &Intent<'_>) -> Result<Vec<Layer<'a>>, Undecided> {
         for (_, group) in &self.layers.iter().chunk_by(|layer| layer.balancer.kind.comes_first()) {
             let group = group.copied().collect_vec();
-            let has_it = |layer: &Layer<'_>| layer.view.entries.contains_key(&at);
+            // OVN-Kubernetes has rules that only turn a NodePort into its ClusterIP, beside its own.
+            let is_detour = |entry: &Entry| matches!(entry.backends(), [to] if intent.service.cluster_ips.contains(&to.ip()));
+            let has_it = |layer: &Layer<'_>| {
+                layer.view.entries.get(&at).is_some_and(|entry| layer.is_proxy || !is_detour(entry))
+            };
             let having = group.iter().copied().filter(has_it).collect_vec();
             if having.iter().any(|layer| layer.view.entries[&at] == Entry::Unknown) {
                 return Err(Undecided::Unreadable);
             } else if having.iter().any(|layer| layer.is_proxy) {
                 return Ok(having);
-            } else if !having.is_empty()
-                || group.iter().any(|layer| layer.balancer.failure.is_some())
-            {
+            } else if !having.is_empty() {
+                return Err(Undecided::Unreadable);
+            } else if group.iter().any(|layer| layer.balancer.failure.is_some()) {
                 return Err(Undecided::NoProxy);
             }
         }

@@ -163,7 +163,8 @@ impl Audit {
             proxies: balancers.map(|kind| Proxy::of(kind, &world.host)).collect(),
             endpoints: differences.first().and_then(|(first, _)| {
                 let usable = Intent::of(&first.frontend, &world.cluster)?.usable(&world.run.node);
-                let all = usable.iter().map(|e| named(e.address, &first.frontend.service, world));
+                let all =
+                    usable.iter().map(|e| NamedAddress { address: e.address, pod: e.pod.clone() });
                 (!usable.is_empty()).then(|| all.collect())
             }),
             file_age: self.file_age,

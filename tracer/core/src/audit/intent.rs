@@ -4,6 +4,7 @@
 //! must have, and more that a proxy may have.
 
 use std::{
+    collections::BTreeSet,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
 };
@@ -15,7 +16,7 @@ use crate::model::{
     cluster::{Cluster, FrontendKind, Target},
     filter::Filter,
     net::Family,
-    service::{Endpoint, EndpointState, Service, ServicePort},
+    service::{Endpoint, EndpointDetails, EndpointState, Service, ServicePort},
 };
 
 /// The frontends to look up, those of the API and DNS Services first.
@@ -109,9 +110,10 @@ impl<'a> Intent<'a> {
         let (ready, others): (Vec<_>, Vec<_>) =
             self.listed().partition(|e| e.state == EndpointState::Ready && !is_optional(e));
         // Two slices may list one address in different states, and a proxy then takes either.
+        let others = BTreeSet::from_iter(others.iter().map(|endpoint| endpoint.address));
         let is_usable = |endpoint: &&Endpoint| {
             (!is_local || endpoint.node.as_deref() == Some(node))
-                && others.iter().all(|other| other.address != endpoint.address)
+                && !others.contains(&endpoint.address)
         };
         ready.into_iter().filter(is_usable).unique_by(|endpoint| endpoint.address).collect()
     }
@@ -126,8 +128,7 @@ impl<'a> Intent<'a> {
     ) -> Vec<&'a Endpoint> {
         let details = || usable.iter().filter_map(|endpoint| endpoint.details.as_deref());
         let by_node = details().any(|hints| hints.for_nodes.iter().any(|name| name == node));
-        let has_hints =
-            details().any(|hints| !hints.for_zones.is_empty() || !hints.for_nodes.is_empty());
+        let has_hints = details().any(EndpointDetails::has_hints);
         // OpenShift's OVN keeps lookups on the node.
         let prefers_near = self.service.details.prefers_near
             || self.service.name.as_str() == "openshift-dns/dns-default";

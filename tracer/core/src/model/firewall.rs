@@ -100,6 +100,8 @@ pub enum Condition {
     /// The source is one of the node's own addresses.
     LocalSource,
     LocalDestination,
+    /// An earlier packet has put it on a list, as session affinity does with a client.
+    Remembered,
 }
 
 /// What is known of a dropped packet.
@@ -141,7 +143,7 @@ impl Condition {
                 (packet.opening && states.iter().all(later)).then_some(false)
             }
             Self::Not(condition) => condition.holds(packet).map(|holds| !holds),
-            Self::Unknown | Self::LocalSource | Self::LocalDestination => None,
+            Self::Unknown | Self::LocalSource | Self::LocalDestination | Self::Remembered => None,
         }
     }
 }

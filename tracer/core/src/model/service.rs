@@ -167,6 +167,12 @@ pub struct EndpointDetails {
     pub is_optional: bool,
 }
 
+impl EndpointDetails {
+    pub fn has_hints(&self) -> bool {
+        !self.for_zones.is_empty() || !self.for_nodes.is_empty()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EndpointState {
     Ready,

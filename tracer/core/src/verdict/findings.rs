@@ -82,7 +82,8 @@ impl Group {
         // One example's sentence is enough, but another family's or backend's names other things.
         let others =
             explanations().map(|other| &other.summary).filter(|summary| **summary != first.summary);
-        let in_rules = (examples.clone().skip(1).filter(|(_, other)| other.is_from_rules))
+        let in_rules = (self.examples.iter())
+            .filter(|(_, other)| other.is_from_rules && !Arc::ptr_eq(other, diagnosis))
             .map(|(_, other)| &other.explanation().seen);
         let expected = explanations()
             .filter(|d| d.expected != first.expected)

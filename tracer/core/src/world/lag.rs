@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use crate::model::{
     net::{Family, Protocol, Time},
-    service::{EndpointState, LastChanges, Name, Service, ServiceDetails},
+    service::{EndpointDetails, EndpointState, LastChanges, Name, Service, ServiceDetails},
 };
 use crate::recent::Recent;
 
@@ -103,11 +103,19 @@ impl Lag {
             times.push(now);
             self.rules_changed.insert(name.clone(), times);
         }
+        // Where near endpoints are preferred, a change to one can bring all the others into use.
+        let has_hints = |service: &Service| {
+            let mut details =
+                service.endpoints.iter().flatten().filter_map(|e| e.details.as_deref());
+            service.details.prefers_near || details.any(EndpointDetails::has_hints)
+        };
+        let moves_all = old.into_iter().chain(new).any(has_hints);
         let [old, new] = [old, new].map(|service| {
             let listed = service.and_then(|service| service.endpoints.as_ref());
             listed.into_iter().flatten().into_group_map_by(|endpoint| endpoint.address.ip())
         });
-        for ip in old.keys().chain(new.keys()).filter(|ip| old.get(ip) != new.get(ip)) {
+        for ip in old.keys().chain(new.keys()).filter(|ip| moves_all || old.get(ip) != new.get(ip))
+        {
             self.endpoint_changed.insert((name.clone(), *ip), now);
             if !new.contains_key(ip) {
                 self.delisted.insert((name.clone(), Some(*ip)), now);

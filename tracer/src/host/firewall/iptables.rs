@@ -149,6 +149,7 @@ fn conditions(mut words: &[&str]) -> Vec<Condition> {
             ("-i", [name]) => Condition::InputInterface(vec![name.replace('+', "*")]),
             ("--sport" | "--sports", _) => condition(&values, ports, Condition::SourcePort),
             ("--dport" | "--dports", _) => condition(&values, ports, Condition::DestinationPort),
+            ("--rcheck", _) => Condition::Remembered,
             ("--src-type", ["LOCAL"]) => Condition::LocalSource,
             ("--dst-type", ["LOCAL"]) => Condition::LocalDestination,
             ("--ctstate" | "--state", _) => {

@@ -120,7 +120,11 @@ fn noticed_drop() -> Observation {
 fn translating_rule() -> Observation {
     let rule = Rule {
         text: "-j DNAT".into(),
-        conditions: vec![Condition::LocalSource, Condition::LocalDestination],
+        conditions: vec![
+            Condition::LocalSource,
+            Condition::LocalDestination,
+            Condition::Remembered,
+        ],
         action: Action::Translate(vec![parsed("10.244.2.3:8080")]),
         hits: None,
     };

@@ -75,5 +75,6 @@ stored! { firewall:
         Unknown,
         LocalSource,
         LocalDestination,
+        Remembered,
     }
 }

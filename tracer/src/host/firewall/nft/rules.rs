@@ -44,6 +44,8 @@ impl Scope {
             match Statement::decode(raw) {
                 Statement::Match { op, left, right } => {
                     let elements = self.sets.elements(right);
+                    let is_filled = elements.is_none() && right.get().starts_with("\"@");
+                    conditions.extend((is_filled && op == "==").then_some(Condition::Remembered));
                     conditions.extend(Selector::decode(left).conditions(&op, elements.as_deref()));
                 }
                 Statement::Vmap(lookup) => return self.verdict_map(&lookup, &conditions, &text),
