@@ -31,6 +31,15 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [crd.antrea.io]
+    resources: [clusternetworkpolicies, networkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [k8s.ovn.org]
+    resources: [egressfirewalls]
+    verbs: [list, watch]
 ---
 # Source: viptrace/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

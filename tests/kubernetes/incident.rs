@@ -24,6 +24,7 @@ fn source(run: &Run) -> String {
 
 fn is_found_singled_out_and_recovers(mode: &'static str) -> Kubernetes {
     let (cluster, workload) = Kubernetes::start(mode, 3);
+    cluster.control.add_admin_policy("elsewhere");
     cluster.install_chart(SHORT_WINDOW);
     let n1 = &cluster.nodes[0];
     let mut monitors: Vec<_> = cluster.nodes.iter().map(|node| cluster.monitor(node)).collect();

@@ -8,7 +8,7 @@ use std::{
 };
 
 use lab::{
-    binary,
+    Vip, binary,
     kubernetes::{ControlPlane, Ended, Kubernetes, Plugin, tool},
     wait_for,
 };
@@ -86,6 +86,8 @@ fn the_plugin_from_a_healthy_node_to_a_broken_one() {
     gives_the_verdict_on_ctrl_c(&laptop);
     joins_two_nodes(&laptop);
     its_tracer_stops_when_it_is_killed(&laptop);
+    reads_the_further_kinds_of_policy(&laptop);
+    audits_against_the_cluster_as_it_is_now(&laptop);
     cluster.remove_service_rules(&cluster.nodes[0]);
     does_without_what_it_may_not_list(&laptop);
 }
@@ -169,6 +171,37 @@ fn its_tracer_stops_when_it_is_killed(laptop: &Laptop) {
     laptop.cluster.control.kubectl(
         "delete pod -n kube-system -l app.kubernetes.io/managed-by=kubectl-viptrace --wait=false",
     );
+}
+
+/// So does the tracer, when it has the API to itself.
+fn reads_the_further_kinds_of_policy(laptop: &Laptop) {
+    let (cluster, n1) = (laptop.cluster, &laptop.cluster.nodes[0]);
+    cluster.control.add_admin_policy("default");
+    n1.sh_both("$iptables -I FORWARD -p tcp --dport 8080 -j DROP");
+    let by_plugin = laptop.end(laptop.running("check client --to default/web -o json", 1)).of("n1");
+    let by_itself = cluster.viptrace(n1, "check --from default/client --to default/web").wait();
+    for run in [by_plugin, by_itself] {
+        run.expect("policy_drop", &["adminnetworkpolicy.policy.networking.k8s.io closed"]);
+    }
+    n1.sh_both("$iptables -D FORWARD -p tcp --dport 8080 -j DROP");
+}
+
+fn audits_against_the_cluster_as_it_is_now(laptop: &Laptop) {
+    let cluster = laptop.cluster;
+    cluster.stop_proxy(&cluster.nodes[0]);
+    let ports = json!({"spec": {"ports": [{"port": 80, "targetPort": 8080, "protocol": "UDP"}]}});
+    let [kept, brief] = [Vip("default/kept", 90, 80), Vip("default/brief", 91, 80)];
+    [kept, brief].into_iter().for_each(|vip| cluster.service_with(vip, "web", &ports));
+    let hold = fs::File::create(laptop.bin.join("hold")).unwrap();
+    hold.lock().unwrap();
+    let plugin = laptop.running("check node/n1 -o json -- --rule-lag 0s --proto udp", 1);
+    let folder = laptop.bin.join(laptop.pods()[0]["metadata"]["name"].as_str().unwrap());
+    wait_for("the first state", || folder.join("cluster.json").exists());
+    cluster.remove_service(brief);
+    hold.unlock().unwrap();
+    let run = laptop.end(plugin).of("n1");
+    let named = Vec::from_iter(run.findings().iter().map(|it| json!([it["cause"], it["service"]])));
+    assert_eq!(named, [json!(["vip_not_translated", kept.0])], "{run}");
 }
 
 /// With just the rights that the manual names.

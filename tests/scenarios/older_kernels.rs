@@ -68,7 +68,8 @@ fn each_hook_can_be_done_without() {
         ("cgroup", &["vip_not_translated", "firewall_drop"][..]),
         ("retransmit", &["vip_not_translated", "firewall_drop"]),
         ("drop", &["vip_not_translated", "unexplained"]),
-        ("tc", &["firewall_drop", "unexplained"]),
+        // Without hops only the audit finds the missing rule.
+        ("tc", &["firewall_drop", "vip_not_translated", "unexplained"]),
     ] {
         let run = lab.run(&lab.n1, &format!("check --from shop/client --disable-hook {hook}"));
         let causes: Vec<_> =
@@ -77,7 +78,8 @@ fn each_hook_can_be_done_without() {
         assert!(!run.start["hooks"].to_string().contains(hook), "{}", run.start);
         assert_lacks(&run, &format!("the {hook} hook is off"));
     }
-    lab.run(&lab.n1, "check --disable-hook tc,drop").expect_end("unknown", 3);
+    lab.run(&lab.n1, "check --disable-hook tc,drop").expect_end("degraded", 1);
+    lab.run(&lab.n1, "check --disable-hook tc,drop --no-audit").expect_end("unknown", 3);
 }
 
 #[test]

@@ -108,7 +108,9 @@ impl Kubernetes {
     /// A cluster of two nodes. `more` are further arguments for the agents.
     pub fn with_cilium(mode: CiliumMode, more: &str) -> (Self, Workload) {
         let mut this = Self::without_network("iptables", 2);
-        KINDS.into_iter().for_each(|kind| this.define(kind));
+        for (kind, version, is_namespaced) in KINDS {
+            this.control.define(&format!("cilium.io/{version}"), kind, is_namespaced);
+        }
         let log = |node: &Node| this.control.file(&format!("cilium-{}.log", node.name));
         let logs: Vec<PathBuf> = this.nodes.iter().map(log).collect();
         for (node, log) in this.nodes.iter_mut().zip(&logs) {
@@ -141,24 +143,6 @@ impl Kubernetes {
             assert!(holds_soon(|| is_ready() || has_ended()) && !has_ended(), "{}", said());
         }
         this.with_workload()
-    }
-
-    fn define(&self, (kind, version, is_namespaced): (&str, &str, bool)) {
-        let lower = kind.to_lowercase();
-        let plural =
-            lower.strip_suffix('y').map_or(format!("{lower}s"), |stem| format!("{stem}ies"));
-        let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
-        let subresources = if kind == "CiliumNode" { json!({"status": {}}) } else { json!({}) };
-        let definition = json!({"metadata": {"name": format!("{plural}.cilium.io")},
-            "spec": {"group": "cilium.io", "names": {"kind": kind, "plural": plural},
-                "scope": if is_namespaced { "Namespaced" } else { "Cluster" },
-                "versions": [{"name": version, "served": true, "storage": true,
-                    "schema": {"openAPIV3Schema": schema}, "subresources": subresources}]}});
-        self.control.must(
-            "POST",
-            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
-            &definition,
-        );
     }
 }
 

@@ -4,6 +4,7 @@
 mod agent;
 mod cilium;
 mod control_plane;
+mod custom_kinds;
 mod kubelet;
 mod plugin;
 mod workload;
