@@ -11,16 +11,18 @@ use crate::{architecture::Architecture, setup, target_dir};
 pub const PROGRAMS: [(&str, &str); 2] =
     [("tracer", "viptrace"), ("kubectl-viptrace", "kubectl-viptrace")];
 /// For the last step only, so that most dependencies are those of `cargo build --release`.
-const STATIC_AND_SMALL: [&str; 4] = [
+const STATIC_AND_SMALL: [&str; 5] = [
+    "-Copt-level=2",
     "-Ctarget-feature=+crt-static",
     "-Clto=fat",
     "-Ccodegen-units=1",
     "-Clink-arg=-Wl,-z,pack-relative-relocs",
 ];
 /// Large crates that no packet goes through. They are optimised for size.
-const COLD: &str = "aho-corasick clap_builder clap_complete clap_mangen granit-parser hyper \
-    hyper-util jiff jsonpath-rust k8s-openapi kube-client kube-core kube-runtime nftables pest \
-    regex-automata regex-syntax rustls serde-saphyr tracing-subscriber";
+const COLD: &str = "aho-corasick annotate-snippets clap_builder clap_complete clap_mangen \
+    encoding_rs granit-parser hyper hyper-util indicatif jiff jsonpath-rust k8s-openapi kube-client \
+    kube-core kube-runtime nftables pest regex-automata regex-syntax rustls serde-saphyr \
+    tracing-subscriber";
 const MOST_BYTES: u64 = 20_000_000;
 
 /// Runs Cargo's release builds for one architecture.
