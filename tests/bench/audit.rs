@@ -18,6 +18,11 @@ const RUNS: usize = 3;
 const LONGEST_SYNC: Duration = Duration::from_secs(900);
 const WATCHED: Duration = Duration::from_secs(60);
 const FIRST_NUMBER: u16 = 1000;
+/// The CNI's own rules, which go with the lab's proxy.
+const MASQUERADE: &str = "nft 'add table inet cni; \
+    add chain inet cni out { type nat hook postrouting priority 110; }; \
+    add rule inet cni out ip saddr 10.244.0.0/16 ip daddr != 10.244.0.0/16 masquerade; \
+    add rule inet cni out ip6 saddr fd44::/16 ip6 daddr != fd44::/16 masquerade'";
 
 /// `stage` is only the first of several.
 pub fn run(stage: Stage) {
@@ -63,6 +68,7 @@ fn program(stage: &Stage, mode: &str, services: u16) {
         }
     }));
     node.sh("nft flush ruleset");
+    node.sh(MASQUERADE);
     let _api = ApiStub::start(lab, &[]);
     let mut command = node.command(tool("kube-proxy"));
     command.args(kube_proxy_arguments(node.name, mode).split_whitespace());

@@ -2,6 +2,7 @@
 
 mod ipvs;
 mod limits;
+mod netem;
 mod ovn;
 mod root_cgroup;
 mod tunnels;

@@ -71,3 +71,36 @@ tests:
           - {labels: '{alertname="ViptraceBlind", instance="stateless"}', value: 1}
           - {labels: '{alertname="ViptraceUnreachable", instance="gone"}', value: 1}
           - {labels: '{alertname="ViptraceClusterStateOld"}', value: 1}
+
+  - name: findings about traffic fire their own alerts after ten minutes, and no other
+    interval: 1m
+    input_series:
+      - {series: 'viptrace_traffic_findings{instance="n1", cause="backend_slow", scope="service", target_service="shop/web"}', values: 1+0x20}
+      - {series: 'viptrace_traffic_findings{instance="n2", cause="backend_slow", scope="service", target_service="shop/web"}', values: 1+0x20}
+      - {series: 'viptrace_traffic_findings{instance="n1", cause="connection_reset", scope="network", target_service="shop/db"}', values: 1+0x20}
+      - {series: 'viptrace_traffic_findings{instance="n1", cause="packet_loss", scope="network", peer="n3"}', values: 1+0x20}
+      - {series: 'viptrace_traffic_findings{instance="n2", cause="packet_loss", scope="network", peer="n3"}', values: 1+0x20}
+      - {series: 'viptrace_traffic_findings{instance="n3", cause="packet_loss", scope="network"}', values: 1+0x20}
+      - {series: 'viptrace_traffic_findings{instance="n1", cause="queue_delay", scope="node"}', values: 1+0x20}
+      - {series: 'viptrace_traffic_findings{instance="n2", cause="queue_delay", scope="pod"}', values: 1+0x20}
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 9m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="ViptraceBackendSlow"}', value: 1}
+          - {labels: '{alertname="ViptraceRequestsReset"}', value: 1}
+          - {labels: '{alertname="ViptracePacketLoss"}', value: 2}
+          - {labels: '{alertname="ViptraceQueueDelay"}', value: 1}
+    alert_rule_test:
+      - alertname: ViptracePacketLoss
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, peer: n3}
+            exp_annotations:
+              summary: The network loses packets to n3.
+          - exp_labels: {severity: warning, instance: n3}
+            exp_annotations:
+              summary: The network loses packets from n3.

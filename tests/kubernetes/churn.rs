@@ -80,6 +80,6 @@ fn raises_nothing_against_a_node_and_leaves_nothing_behind() {
             "{before:?}, then {:?}",
             monitor.resources()
         );
-        assert!(monitor.get("/metrics").1.lines().count() < 500);
+        assert!(monitor.get("/metrics").1.lines().count() < 1000);
     }
 }

@@ -3,7 +3,7 @@
 use std::{fs, process::Command};
 
 use lab::{
-    API, Lab, Namespace, Process, holds_soon,
+    API, APP, Lab, Namespace, Process, holds_soon,
     kubernetes::{ControlPlane, Kubernetes, succeed, tool},
 };
 use serde_json::{Value, json};
@@ -56,7 +56,10 @@ fn the_api_server_accepts_the_manifests() {
 fn prometheus_scrapes_it_and_every_panel_has_data() {
     let lab = Lab::new();
     lab.edit(API, |api| api.missing_on = vec!["n1"]);
-    let monitor = lab.monitor(&lab.n1, "");
+    let _app = lab.app(&[&lab.n2, &lab.n2], |at, talk| talk.answer_after(700 * at as u64));
+    let monitor = lab.monitor(&lab.n1, "--window 5m");
+    lab.client.connect(&APP.both(), 12).all(|mut talk| talk.ask(2));
+    monitor.wait_for_cause("backend_slow");
     lab.n1.sh("echo unwanted | socat -u - UDP:127.0.0.1:9");
     monitor.wait_for_cause("vip_not_translated");
     fs::write(lab.file("metrics"), monitor.get("/metrics").1).unwrap();

@@ -62,3 +62,16 @@ fn a_proxy_that_is_not_listening_is_the_pods_fault() {
         &["pod shop/web2", "port 15006"],
     );
 }
+
+#[test]
+fn behind_a_proxy_its_onward_connections_are_measured() {
+    let lab = Lab::new();
+    let _app = crate::slow::app_with_a_slow_backend(&lab);
+    redirect(&lab);
+    let _proxy = start_proxy(&lab);
+    let trace = lab.trace(&lab.n1);
+    lab.client.connect(&lab::APP.v4(), 48).all(|mut talk| talk.ask(2));
+    let run = trace.stop();
+    run.expect_only("backend_slow", &["shop/app2"]);
+    assert_eq!(run.measured(lab::APP.0, "/requests"), 96, "{run}");
+}

@@ -96,7 +96,7 @@ impl Lab {
             Node::new("n1", 1, proxy, &fabric, uplink),
             Node::new("n2", 2, Proxy::Nftables, &fabric, None),
         );
-        n1.connect(&n2);
+        n1.tunnel_to(&n2);
         let (client, web1) = (n1.pod("shop/client", 2), n1.pod("shop/web1", 3));
         let (caller, web2) = (n2.pod("shop/caller", 2), n2.pod("shop/web2", 3));
         let on_web2 = || vec![web2.backend.clone()];
@@ -215,7 +215,7 @@ impl Lab {
     /// A third node that is like n2 and has a tunnel to n1, but has no Service rules.
     pub fn third_node(&self) -> Node {
         let node = Node::new("n3", 3, Proxy::Nftables, &self.fabric, None);
-        node.connect(&self.n1);
+        node.tunnel_to(&self.n1);
         self.list_third_node();
         node
     }
@@ -333,7 +333,7 @@ impl Node {
     }
 
     /// Makes the tunnel between two nodes.
-    fn connect(&self, other: &Self) {
+    fn tunnel_to(&self, other: &Self) {
         for (node, peer) in [(self, other.number), (other, self.number)] {
             node.ip(&format!(
                 "neigh add 10.244.{peer}.0 lladdr 02:00:00:00:01:0{peer} dev flannel.1

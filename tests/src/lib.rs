@@ -11,6 +11,7 @@
 //! Internal to viptrace. A step that fails panics, as a test should.
 
 mod api_stub;
+mod app;
 mod cgroup;
 mod cgroup_programs;
 mod client;
@@ -30,6 +31,7 @@ mod server;
 mod tracer;
 
 pub use api_stub::ApiStub;
+pub use app::{APP, APP_PORT, App, Clients, Conversation};
 pub use cgroup::Membership;
 pub use cgroup_programs::{AttachMode, Balancer, effective_programs};
 pub use client::Calls;

@@ -271,6 +271,26 @@ impl Run {
         }
     }
 
+    /// Checks that its only finding has this cause and says each of `phrases`, that the node is
+    /// healthy all the same, and that the exit status is that of a fault.
+    #[track_caller]
+    pub fn expect_only(&self, cause: &str, phrases: &[&str]) {
+        self.expect(cause, phrases);
+        assert_eq!(self.findings().len(), 1, "{self}");
+        self.expect_end("healthy", 1);
+    }
+
+    /// The measured traffic of each of a Service's addresses.
+    pub fn traffic(&self, service: &str) -> impl Iterator<Item = &Value> {
+        let targets = self.verdict["targets"].as_array().expect("a verdict").iter();
+        targets.filter(move |target| target["service"] == service).map(|target| &target["traffic"])
+    }
+
+    /// The sum of one of a Service's measures, by its JSON pointer.
+    pub fn measured(&self, service: &str, pointer: &str) -> u64 {
+        self.traffic(service).filter_map(|traffic| traffic.pointer(pointer)?.as_u64()).sum()
+    }
+
     /// Gives its recording a name, by which `LAB_RECORDINGS` keeps it.
     pub fn keep_as(&self, name: &str) {
         let named = self.recording.with_file_name(format!("{name}.vtr"));
@@ -285,11 +305,17 @@ impl Run {
         assert!(self.findings().is_empty() && has_read && is_whole, "{self}");
     }
 
+    /// What `report` prints of its recording, with these further arguments.
+    pub fn report(&self, arguments: &str) -> String {
+        let mut report = Command::new(binary("viptrace"));
+        let output =
+            report.arg("report").arg(&self.recording).args(arguments.split_whitespace()).output();
+        String::from_utf8(output.expect("viptrace runs").stdout).expect("text")
+    }
+
     /// The last line of its verdict as text.
     pub fn last_line(&self) -> String {
-        let report = Command::new(binary("viptrace")).arg("report").arg(&self.recording).output();
-        let text = String::from_utf8(report.expect("viptrace runs").stdout).expect("text");
-        text.lines().next_back().expect("a verdict").into()
+        self.report("").lines().next_back().expect("a verdict").into()
     }
 
     #[track_caller]
@@ -301,7 +327,7 @@ impl Run {
 impl std::fmt::Display for Run {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.flows.values().take(4).try_for_each(|flow| writeln!(f, "{flow}"))?;
-        ["status", "summary", "findings", "drops", "audit", "not_seen"]
+        ["status", "summary", "findings", "drops", "audit", "peers", "queues", "not_seen"]
             .iter()
             .try_for_each(|field| writeln!(f, "{field}: {:.3000}", self.verdict[field].to_string()))
     }

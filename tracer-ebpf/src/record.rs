@@ -2,7 +2,10 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::packet::{Address, Packet, Tuple};
+use crate::{
+    connection::{Ends, Micros, Report},
+    packet::{Address, Packet, Tuple},
+};
 
 /// The hooks that write records, as values of [`Header::hook`]. The hook decides the record's type.
 pub mod hook {
@@ -24,6 +27,10 @@ pub mod hook {
     pub const ESTABLISHED: u32 = 8;
     /// A TCP retransmission, in a [`super::Socket`].
     pub const RETRANSMIT: u32 = 9;
+    /// What has happened on a TCP connection, in a [`super::Measured`].
+    pub const MEASURED: u32 = 10;
+    /// A packet that has waited in a qdisc, in a [`super::Dequeued`].
+    pub const DEQUEUED: u32 = 11;
 }
 
 /// The number of kernel stack frames that are kept for a drop.
@@ -126,6 +133,26 @@ pub struct Socket {
     pub segments_acked: u32,
     /// The payload size of the retransmitted segment.
     pub payload: u32,
+}
+
+/// What has happened on a TCP connection since its last such record.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct Measured {
+    pub header: Header,
+    pub ends: Ends,
+    pub report: Report,
+}
+
+/// A packet that has left an interface's qdisc.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct Dequeued {
+    pub header: Header,
+    pub tuple: Tuple,
+    pub waited: Micros,
+    /// Its length when it was queued.
+    pub bytes: u32,
 }
 
 /// The bytes reserved in a record for a packet's headers.

@@ -12,6 +12,9 @@ pub const KEY_BACKUP_CAPACITY: u32 = 400_000;
 /// The number of sockets that the socket table's backup can be relied on to hold.
 pub const SOCKET_BACKUP_CAPACITY: u32 = 1 << 17;
 
+/// The number of TCP connections that can be measured at once.
+pub const CONNECTION_CAPACITY: u32 = 1 << 13;
+
 macro_rules! offsets {
     ($($name:ident = $type:literal . $path:literal,)*) => {
         /// Byte offsets in the running kernel's structs.
@@ -56,7 +59,7 @@ offsets! {
     sk_cookie = "sock_common"."skc_cookie",
     sk_state = "sock_common"."skc_state",
     sk_family = "sock_common"."skc_family",
-    sk_src_port = "sock_common"."skc_num",
+    sk_src_port = "inet_sock"."inet_sport",
     sk_dst_port = "sock_common"."skc_dport",
     sk_src4 = "sock_common"."skc_rcv_saddr",
     sk_dst4 = "sock_common"."skc_daddr",
@@ -99,6 +102,8 @@ pub struct Settings {
     pub reads_kernel: u32,
     /// The reason of a drop that has none.
     pub unspecified_reason: u32,
+    /// The length of one of the kernel's ticks, in microseconds.
+    pub tick_micros: u32,
 }
 
 /// The key of the `TARGETS` trie. The port is big-endian, and zero for any.
@@ -141,8 +146,10 @@ pub mod counter {
     pub const KEY_BACKUPS: u32 = 3;
     /// Sockets that spilled into the socket table's LRU map.
     pub const SOCKET_SPILLS: u32 = 4;
+    /// Segments of connections that found no room in the table of those that are measured.
+    pub const UNMEASURED: u32 = 5;
     /// The number of counters.
-    pub const COUNT: u32 = 5;
+    pub const COUNT: u32 = 6;
 }
 
 /// The size of the `HARMLESS` map. Only drop reasons below this number can be marked as harmless.

@@ -8,7 +8,7 @@ use tracer_ebpf::{
     key,
     packet::{Packet, fragment, kind, mapped, tunnel},
     parse::{AnyBitPattern, Bytes, TunnelPorts, parse, skip_ethernet},
-    prefilter::is_data_or_ack,
+    segment::{self, Found, Segment},
 };
 use zerocopy::FromZeros;
 
@@ -214,11 +214,17 @@ fn usual_frames() -> Vec<Vec<u8>> {
     [segment, framed_syn(), datagram].into_iter().flat_map(forms).collect()
 }
 
+fn as_segment(frame: &[u8]) -> Option<Segment> {
+    let mut segment = Segment::new_zeroed();
+    let found = segment::read(frame, (true, frame.len() as u32), &TunnelPorts::USUAL, &mut segment);
+    (found == Found::Segment).then_some(segment)
+}
+
 #[test]
 fn usual_packets_need_no_helper() {
     for (at, frame) in usual_frames().iter().enumerate() {
         assert!(directly(frame).is_some(), "{at}");
-        assert_eq!(is_data_or_ack(&frame[..], true, &TunnelPorts::USUAL), at < 3, "{at}");
+        assert_eq!(as_segment(frame).is_some(), at < 6, "{at}");
     }
 }
 
@@ -241,8 +247,10 @@ proptest! {
         }
         let (whole, linear) = (from_frame(&frame), &frame[..linear.min(frame.len())]);
         prop_assert!(directly(linear).is_none_or(|packet| Some(packet) == whole));
-        if is_data_or_ack(linear, true, &TunnelPorts::USUAL) {
-            prop_assert!(whole.is_none_or(|packet| packet.kind == kind::SEGMENT));
+        if let (Some(segment), Some(packet)) = (as_segment(linear), whole) {
+            use segment::flag::{FIN, RST, SYN};
+            prop_assert_eq!(segment.tuple, packet.tuple);
+            prop_assert_eq!(segment.has(SYN | FIN | RST), packet.kind != kind::SEGMENT);
         }
     }
 

@@ -50,9 +50,11 @@ enum Task {
         image: PathBuf,
         filter: Option<String>,
     },
+    /// Run the tests with real servers under load; with a filter, only those that match
+    TestPrograms { filter: Option<String> },
     /// Run the linters and every test; with a filter, only the tests that match
     Test {
-        /// Run every scenario in each guest, `boots` and `test-dist` too. That takes hours without KVM
+        /// Run every scenario in each guest, `test-programs`, `boots` and `test-dist` too. That takes hours without KVM
         #[arg(long, conflicts_with = "filter")]
         all: bool,
         filter: Option<String>,
@@ -119,6 +121,7 @@ fn run() -> Result<()> {
         Task::Dist(dist) => dist.run(&sh).map(drop),
         Task::TestDist { dist, filter } => test::packages(&sh, &dist, filter.as_deref()),
         Task::TestCilium { image, filter } => test::cilium(&sh, &image, filter.as_deref()),
+        Task::TestPrograms { filter } => test::programs(&sh, filter.as_deref()),
         Task::Test { all, filter } => test::run(&sh, filter.as_deref(), all),
         Task::Bench { arguments } => bench::run(&sh, &arguments),
         Task::Boots { filter } => setup::lab(&sh).and_then(|()| boots::run(&sh, &filter)),

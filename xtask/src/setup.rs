@@ -106,6 +106,17 @@ fn kubernetes(sh: &Shell) -> Result<()> {
     Ok(sh.write_file(prefix.join("packages"), wanted)?)
 }
 
+/// The load generator and the resolver of the tests with real servers.
+pub fn programs(sh: &Shell) -> Result<()> {
+    packages(sh, &["wrk"])?;
+    if !kubernetes_bin(sh).join("coredns").exists() {
+        let prefix = target_dir(sh).join("kubernetes");
+        eprintln!("Installing in {}: coredns", prefix.display());
+        cmd!(sh, "micromamba install -qy -p {prefix} -c conda-forge coredns").run()?;
+    }
+    Ok(())
+}
+
 /// What a guest needs to be a node. The runtime is only unpacked, beside Kubernetes' programs.
 pub fn node(sh: &Shell) -> Result<()> {
     packages(sh, &["systemd", "libseccomp2"])?;

@@ -50,6 +50,7 @@ pub fn run(sh: &Shell, filter: Option<&str>, all: bool) -> Result<()> {
     });
     side_by_side(|| tests(sh, None).run().context(FAILED), |sh| vm::run(sh, &plans))?;
     if all {
+        programs(sh, None)?;
         boots::run(sh, "")?;
         packages(sh, &Dist::default(), None)?;
     }
@@ -70,6 +71,19 @@ pub fn packages(sh: &Shell, dist: &Dist, filter: Option<&str>) -> Result<()> {
     }
     let machine = Machine::of(Kernel::Linux6_12);
     vm::run(sh, &[Plan { machine, suites: &["node"], filters: filter.as_slice() }])
+}
+
+/// Runs the tests with real servers under load.
+pub fn programs(sh: &Shell, filter: Option<&str>) -> Result<()> {
+    setup::lab(sh)?;
+    setup::programs(sh)?;
+    cmd!(sh, "cargo test --locked --workspace --no-run").run()?;
+    // Each test takes all the processors that it can get.
+    cargo_test(sh)
+        .args(["--test", "programs", "--", "--test-threads=1"])
+        .args(filter)
+        .run()
+        .context(FAILED)
 }
 
 /// Runs the tests with the real Cilium whose programs are in `image`.
@@ -112,6 +126,7 @@ fn lint(sh: &Shell) -> Result<()> {
         "--test=cilium",
         "--test=guest",
         "--test=node",
+        "--test=programs",
         "--test=released",
     ];
     cmd!(sh, "cargo clippy --locked --workspace {targets...} -- -D warnings").run()?;

@@ -32,6 +32,41 @@ groups:
         annotations:
           summary: "Flows to {{ $labels.target_service }} fail from {{ $value }} nodes, by no fault of theirs."
 
+      - alert: ViptraceBackendSlow
+        expr: count by (target_service) (count by (target_service, instance) (viptrace_traffic_findings{cause="backend_slow"}))
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A backend of {{ $labels.target_service }} is far slower than the others, as seen from {{ $value }} nodes."
+
+      - alert: ViptraceRequestsReset
+        expr: count by (target_service) (count by (target_service, instance) (viptrace_traffic_findings{cause="connection_reset"}))
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Requests to {{ or $labels.target_service \"an outside address\" }} are reset before any answer, on {{ $value }} nodes."
+
+      # One lossy node shows on all the others. It is one alert.
+      - alert: ViptracePacketLoss
+        expr: >-
+          count by (peer) (viptrace_traffic_findings{cause="packet_loss", peer!=""})
+          or count by (instance) (viptrace_traffic_findings{cause="packet_loss", peer=""})
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The network loses packets {{ if $labels.peer }}to {{ $labels.peer }}{{ else }}from {{ $labels.instance }}{{ end }}."
+
+      - alert: ViptraceQueueDelay
+        expr: count by (instance) (viptrace_traffic_findings{cause="queue_delay", scope="node"})
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Packets wait long in a queue on {{ $labels.instance }}. Its verdict says who fills it."
+
       - alert: ViptraceBlind
         expr: >-
           count by (instance) (

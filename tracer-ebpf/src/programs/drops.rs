@@ -14,6 +14,7 @@ use tracer_ebpf::{
 use zerocopy::FromZeros;
 
 use crate::{
+    connections,
     filter::Tracking,
     follow, fragments,
     kernel::{KernelPtr, member, netns_of_device, netns_of_socket},
@@ -50,8 +51,9 @@ impl Linear {
 // All the frames of a call chain share 512 bytes of stack. So the steps below are separate
 // functions, whose frames are never on the stack together.
 
+/// Parses the linear part of an skb into a zeroed `packet`, and returns whether it had all the headers.
 #[inline(never)]
-fn read_packet(skb: KernelPtr, packet: &mut Packet) -> bool {
+pub fn read_packet(skb: KernelPtr, packet: &mut Packet) -> bool {
     let bytes = Linear::of(skb);
     // The end is checked once: a check at each load gives older verifiers too many paths.
     parse(&bytes, 0, &setting!(tunnel_ports), packet).is_some()
@@ -189,6 +191,7 @@ fn observe(ctx: &RawTracePointContext) -> Option<()> {
     }
     .then_some(())?;
     hide_fields(&mut packet);
+    connections::note_drop(&packet.tuple);
     let socket = socket();
     let cookie = hide(if socket.0 == 0 { 0 } else { member!(socket, sk_cookie) });
     let tracking = if is_later { Tracking::Follow } else { follow::on_drop(&packet, cookie) };

@@ -69,7 +69,7 @@ pub fn match_request(tuple: &Tuple) -> Tracking {
 
 /// Matches the filter against a tuple whose destination is the client.
 #[inline(never)]
-fn match_reply(tuple: &Tuple) -> Tracking {
+pub fn match_reply(tuple: &Tuple) -> Tracking {
     match_client(source_bits(&tuple.dst), &tuple.src, tuple.src_port, tuple.protocol)
 }
 

@@ -99,7 +99,7 @@ pub fn tuple_of_socket(socket: KernelPtr, tuple: &mut Tuple) {
     let kind = (member!(socket, sk_family), member!(socket, sk_dst6));
     let v4 = [member!(socket, sk_src4), member!(socket, sk_dst4)];
     set_addresses(tuple, kind, v4, || [member!(socket, sk_src6), member!(socket, sk_dst6)]);
-    tuple.src_port = member!(socket, sk_src_port);
+    tuple.src_port = u16::from_be(member!(socket, sk_src_port));
     tuple.dst_port = u16::from_be(member!(socket, sk_dst_port));
 }
 

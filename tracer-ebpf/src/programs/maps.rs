@@ -7,6 +7,7 @@ use aya_ebpf::{
     maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf},
 };
 use tracer_ebpf::{
+    connection::Micros,
     packet::Address,
     record::{HEADER_ROOM, Header, Lengths, PAYLOAD_ROOM, WithBytes},
     settings::{MARKED_REASONS, Settings, Target, counter},
@@ -65,6 +66,24 @@ pub static PROBES: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 << 13, 0
 /// A flag for each drop reason: one if such drops are harmless, and so are only counted.
 #[map]
 pub static HARMLESS: Array<u8> = Array::with_max_entries(MARKED_REASONS, 0);
+
+/// The id of the node's network namespace, once every tc hook is attached. Until then it is zero, and
+/// nothing is measured: a connection would be met at the wrong hook.
+#[map]
+static MEASURING: Array<u64> = Array::with_max_entries(1, 0);
+
+/// Returns the id of the node's network namespace, if measuring has begun.
+#[inline(always)]
+pub fn measured_namespace() -> Option<u64> {
+    copied(MEASURING.get_ptr(0)).filter(|netns| *netns != 0)
+}
+
+/// Returns the time by the kernel's ticks, which is far cheaper than [`now`].
+#[inline(always)]
+pub fn micros() -> Micros {
+    // SAFETY: the helper takes no arguments.
+    (unsafe { bpf_jiffies64() } as u32).wrapping_mul(setting!(tick_micros))
+}
 
 /// A coarse time, in units of about a quarter of a second. It wraps around.
 pub type Epoch = u32;

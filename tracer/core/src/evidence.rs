@@ -96,6 +96,10 @@ impl Evidence {
         Asked::Send
     }
 
+    pub fn is_awaited_by(&self, query: &Query, flow: FlowId) -> bool {
+        self.pending.get(query).is_some_and(|(_, waiting)| waiting.contains(&flow))
+    }
+
     /// Gives the flows that were waiting for it.
     pub fn answer(&mut self, query: Query, answer: Answer, world: &World) -> BTreeSet<FlowId> {
         let Some((asked, waiting)) = self.pending.remove(&query) else { return BTreeSet::new() };

@@ -20,6 +20,7 @@ mod peers;
 mod recent;
 mod rules;
 mod sampler;
+mod traffic;
 mod verdict;
 mod world;
 

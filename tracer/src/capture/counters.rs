@@ -60,8 +60,8 @@ pub struct CounterMaps {
     xdp_errors: PerCpuHashMap<MapData, u64, u64>,
     /// The index of each insertion counter, and the evictions worked out from it.
     evictions: [(u32, EarlyEvictions); EVICTING_MAPS.len()],
-    /// The number of suppressed requests at the last call of [`Self::has_left_out`].
-    unfollowed: u64,
+    /// Each counter as it was at the last call of [`Self::has_grown`] for it.
+    last: [u64; counter::COUNT as usize],
 }
 
 impl CounterMaps {
@@ -74,14 +74,14 @@ impl CounterMaps {
             xdp_errors: take_map(ebpf, "XDP_ERRORS")?,
             evictions: EVICTING_MAPS
                 .map(|(index, capacity)| (index, EarlyEvictions::new(capacity, start))),
-            unfollowed: 0,
+            last: Default::default(),
         })
     }
 
-    /// Returns whether a flood of drops has suppressed any request since the last call.
-    pub fn has_left_out(&mut self) -> Result<bool> {
-        let now = total(&self.counters, counter::UNFOLLOWED)?;
-        Ok(std::mem::replace(&mut self.unfollowed, now) != now)
+    /// Returns whether one of the [`counter`]s has grown since the last call for it.
+    pub fn has_grown(&mut self, index: u32) -> Result<bool> {
+        let now = total(&self.counters, index)?;
+        Ok(std::mem::replace(&mut self.last[index as usize], now) != now)
     }
 
     /// Returns the totals since the start. `lost` is the records that did not fit in the ring, plus

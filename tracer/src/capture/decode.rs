@@ -92,7 +92,7 @@ pub fn decode(names: &Names, sent: &mut SentPackets, bytes: &[u8]) -> Option<Obs
     }
 }
 
-fn ip(address: wire::Address) -> IpAddr {
+pub fn ip(address: wire::Address) -> IpAddr {
     Ipv6Addr::from(address).to_canonical()
 }
 
@@ -113,7 +113,7 @@ fn protocol(number: u32) -> Option<Protocol> {
 }
 
 #[inline(always)]
-fn tuple(tuple: &wire::Tuple) -> Option<Tuple> {
+pub fn tuple(tuple: &wire::Tuple) -> Option<Tuple> {
     Some(Tuple {
         proto: protocol(tuple.protocol)?,
         src: SocketAddr::new(ip(tuple.src), tuple.src_port),

@@ -7,9 +7,37 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use tokio::io::{Interest, unix::AsyncFd};
-use tracer_core::model::observation::{Counters, Observation};
+use tracer_core::model::{
+    net::Time,
+    observation::{Counters, Observation},
+};
+use tracer_ebpf::{
+    record::{Dequeued, Header, Measured, hook},
+    settings::{CONNECTION_CAPACITY, counter},
+};
+use zerocopy::FromBytes;
 
-use super::{counters::CounterMaps, decode::decode, names::Names, sent::SentPackets, take_map};
+use super::{
+    counters::CounterMaps, decode::decode, measures::Period, names::Names, sent::SentPackets,
+    take_map,
+};
+
+/// The number of records read at once. They fit in the processor's cache.
+const BATCH: usize = 256;
+
+/// How far one reading of the ring came.
+#[derive(Default)]
+pub struct Batch {
+    pub records: usize,
+    /// The time of the last of them.
+    pub until: Option<Time>,
+}
+
+impl Batch {
+    pub fn emptied_ring(&self) -> bool {
+        self.records < BATCH
+    }
+}
 
 pub struct Events {
     ring: AsyncFd<RingBuf<MapData>>,
@@ -17,17 +45,18 @@ pub struct Events {
     names: Names,
     sent: SentPackets,
     counters: CounterMaps,
+    pub period: Period,
 }
 
 impl Events {
     /// `logs` says whether the programs send debug output.
-    pub(super) fn take(ebpf: &mut Ebpf, names: Names, logs: bool) -> Result<Self> {
+    pub(super) fn take(ebpf: &mut Ebpf, names: Names, period: Period, logs: bool) -> Result<Self> {
         let ring = take_map(ebpf, "EVENTS")?;
         // SAFETY: the ring owns its descriptor, and keeps it open until it is dropped.
         let ring = unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }?;
         let logger = logs.then(|| EbpfLogger::init(ebpf)).transpose()?;
         let (sent, counters) = (SentPackets::take(ebpf)?, CounterMaps::take(ebpf)?);
-        Ok(Self { ring, logger, names, sent, counters })
+        Ok(Self { ring, logger, names, sent, counters, period })
     }
 
     /// Waits until the ring may have a record.
@@ -36,18 +65,32 @@ impl Events {
         Ok(())
     }
 
-    /// Adds the ring's next few records, and says whether that was all.
-    pub fn drain(&mut self, observations: &mut Vec<Observation>) -> bool {
-        /// The number of records read at once. They fit in the processor's cache.
-        const BATCH: usize = 256;
+    /// Adds the observations that the ring's next few records make.
+    pub fn drain(&mut self, observations: &mut Vec<Observation>) -> Batch {
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }
-        for _ in 0..BATCH {
-            let Some(record) = self.ring.get_mut().next() else { return true };
-            observations.extend(decode(&self.names, &mut self.sent, &record));
+        let mut batch = Batch::default();
+        while batch.records < BATCH
+            && let Some(record) = self.ring.get_mut().next()
+        {
+            batch.records += 1;
+            let Ok((header, _)) = Header::read_from_prefix(&record) else { continue };
+            batch.until = Some(Time(header.time));
+            match header.hook {
+                hook::MEASURED => Measured::ref_from_bytes(&record)
+                    .iter()
+                    .for_each(|it| self.period.add_connection(it)),
+                hook::DEQUEUED => {
+                    Dequeued::ref_from_bytes(&record).iter().for_each(|it| self.period.add_wait(it))
+                }
+                _ => observations.extend(decode(&self.names, &mut self.sent, &record)),
+            }
         }
-        false
+        if let Some(until) = batch.until.filter(|_| self.period.is_full()) {
+            observations.extend(self.period.end(until));
+        }
+        batch
     }
 
     pub fn counters(&mut self) -> Result<Counters> {
@@ -55,10 +98,14 @@ impl Events {
         self.counters.read(&self.names, &mut self.sent)
     }
 
-    /// A sentence, if requests have been left out of a flood since the last call.
-    pub fn flood(&mut self) -> Result<Option<Observation>> {
+    /// A sentence for each kind of traffic that has been left out since the last call.
+    pub fn left_out(&mut self) -> Result<Vec<Observation>> {
         const FLOOD: &str = "some flows to an address whose packets were dropped in a flood: \
             every drop is counted, but only some of those flows";
-        Ok(self.counters.has_left_out()?.then(|| Observation::Blind(FLOOD.into())))
+        let flood = self.counters.has_grown(counter::UNFOLLOWED)?.then(|| FLOOD.into());
+        let unmeasured = self.counters.has_grown(counter::UNMEASURED)?.then(|| {
+            format!("the times, loss and resets of some connections: a sample of up to {CONNECTION_CAPACITY} at once is measured")
+        });
+        Ok(flood.into_iter().chain(unmeasured).map(Observation::Blind).collect())
     }
 }

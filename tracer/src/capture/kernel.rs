@@ -22,9 +22,13 @@ pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 /// Empty on a kernel that gives no reasons.
 pub type DropReasons = BTreeMap<u32, String>;
 
+/// Why TCP sends a reset, by number. Empty before Linux 6.10.
+pub type ResetReasons = BTreeMap<u32, String>;
+
 pub struct Kernel {
     pub offsets: Offsets,
     pub drop_reasons: DropReasons,
+    pub reset_reasons: ResetReasons,
     pub identity: Identity,
     /// Whether a socket has one field for both versions of cgroups, as before Linux 5.15.
     shares_cgroup_field: bool,
@@ -60,6 +64,7 @@ pub struct Features {
     pub reasons: Reasons,
     /// Whether BPF programs may read its memory.
     pub can_be_read: bool,
+    pub has_reset_reasons: bool,
     shows_addresses: bool,
     /// Whether it takes every socket to be in cgroup v2's root.
     has_sockets_in_root: bool,
@@ -71,6 +76,7 @@ impl Features {
         Self {
             reasons: Reasons::of(&kernel.drop_reasons),
             can_be_read: is_helper_supported(ProgramType::RawTracePoint, read).unwrap_or(true),
+            has_reset_reasons: !kernel.reset_reasons.is_empty(),
             shows_addresses: names::kernel_shows_addresses(),
             has_sockets_in_root: kernel.shares_cgroup_field && cgroups::has_v1_network_cgroups(),
         }
@@ -150,7 +156,11 @@ impl Kernel {
             }
         }
         let shares_cgroup_field = btf.offset_of("sock_cgroup_data", "is_data").is_some();
-        Ok(Self { offsets, drop_reasons: reasons, identity, shares_cgroup_field })
+        let reset_reasons = (btf.enum_values().filter(|(of, ..)| *of == "sk_rst_reason"))
+            .map(|(_, name, value)| (value, name.replace("SK_RST_REASON_", "")))
+            .filter(|(_, name)| name != UNSPECIFIED)
+            .collect();
+        Ok(Self { offsets, drop_reasons: reasons, reset_reasons, identity, shares_cgroup_field })
     }
 }
 
@@ -163,8 +173,12 @@ fn drop_reasons(btf: &Btf<'_>) -> DropReasons {
     reasons.map(|(_, name, value)| (value, name.replace("SKB_DROP_REASON_", ""))).collect()
 }
 
+/// The length of one of the kernel's ticks.
+pub fn tick() -> Result<Duration> {
+    Ok(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?.into())
+}
+
 /// The power of two of the kernel's ticks that is nearest to a quarter of a second.
-pub fn epoch_bits() -> Result<u32> {
-    let tick = Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
-    Ok(Duration::from_millis(250).div_duration_f64(tick).log2().round() as u32)
+pub fn epoch_bits(tick: Duration) -> u32 {
+    Duration::from_millis(250).div_duration_f64(tick).log2().round() as u32
 }

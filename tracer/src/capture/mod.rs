@@ -8,6 +8,7 @@ mod decode;
 mod events;
 mod filter;
 mod kernel;
+mod measures;
 mod names;
 mod privileges;
 mod probes;
@@ -36,7 +37,7 @@ pub use tc::TcMode;
 use tracer_core::model::{
     host::Host,
     mode::Mode,
-    net::{IfIndex, Protocol},
+    net::{IfIndex, NetnsId, Protocol},
     observation::{Hook, Observation},
 };
 use tracer_ebpf::{
@@ -50,6 +51,7 @@ use self::{
     cgroup::CgroupHooks,
     filter::FilterMaps,
     kernel::{Features, Kernel},
+    measures::Period,
     names::Names,
     tc::TcHooks,
 };
@@ -108,6 +110,7 @@ impl Capture {
             host::vxlan_ports()?.into_iter().find(|port| !tunnel_ports.vxlan.contains(port));
         tunnel_ports.vxlan[2] = unusual.unwrap_or(tunnel_ports.vxlan[2]);
         let logs = tracing::enabled!(tracing::Level::DEBUG);
+        let tick = kernel::tick()?;
         let settings = Settings {
             offsets: kernel.offsets,
             tunnel_ports,
@@ -119,7 +122,8 @@ impl Capture {
                 .into(),
             drop_reasons: (!kernel.drop_reasons.is_empty()).into(),
             netns_cookies: (kernel.identity == Identity::Cookie).into(),
-            epoch_bits: kernel::epoch_bits()?,
+            epoch_bits: kernel::epoch_bits(tick),
+            tick_micros: tick.as_micros() as u32,
             flood_burst: if is_monitor { 256 } else { 16_384 },
             every_fin: (!is_monitor).into(),
             logs: logs.into(),
@@ -147,7 +151,9 @@ impl Capture {
         for (number, name) in kernel.drop_reasons.range(..MARKED_REASONS) {
             harmless.set(*number, u8::from(tracer_core::is_always_harmless(name)), 0)?;
         }
-        let events = Events::take(&mut ebpf, Names::new(kernel.drop_reasons, &config.btf), logs)?;
+        let names = Names::new(kernel.drop_reasons, &config.btf);
+        let period = Period::new(config.mode, kernel.reset_reasons, host::now());
+        let events = Events::take(&mut ebpf, names, period, logs)?;
         let capture = Self {
             features,
             filter: FilterMaps::take(&mut ebpf)?,
@@ -216,6 +222,26 @@ impl Capture {
             observations.extend(missing.map(Observation::Blind));
         }
         Ok(observations)
+    }
+
+    /// Has the tc hooks measure connections from now on, and attaches the hooks that add to that.
+    pub fn begin_measuring(&mut self, node: NetnsId) -> Result<Option<Observation>> {
+        let gate = self.ebpf.map_mut("MEASURING").context("the BPF object has no map MEASURING")?;
+        Array::<_, u64>::try_from(gate)?.set(0, node.0, 0)?;
+        let can_read = self.features.can_be_read;
+        if can_read
+            && self.features.has_reset_reasons
+            && let Err(error) = self.attach_tracepoint("viptrace_reset", "tcp_send_reset")
+        {
+            tracing::info!("resets have no reasons: {error:#}");
+        }
+        let queues = match can_read {
+            true => self.attach_tracepoint("viptrace_queue", "qdisc_dequeue"),
+            false => Err(anyhow!(LOCKED_DOWN)),
+        };
+        let why = queues.err().map(|error| brief(&error));
+        Ok(why
+            .map(|why| Observation::Blind(format!("the time that packets wait in queues ({why})"))))
     }
 
     fn attach_cgroup(&mut self, watched: Option<&Watched>) -> Result<String> {

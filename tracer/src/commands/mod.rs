@@ -9,6 +9,7 @@ mod options;
 mod remote;
 mod report;
 mod status;
+mod thresholds;
 mod trace;
 
 use std::path::PathBuf;

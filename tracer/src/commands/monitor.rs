@@ -12,7 +12,7 @@ use tracer_core::model::mode::Mode;
 
 use super::{
     Exit,
-    options::{FilterOptions, IgnoreOptions, NodeOptions, ProbeFlags, duration},
+    options::{FilterOptions, NodeOptions, ProbeFlags, VerdictOptions, duration},
 };
 use crate::{
     output::{Format, Printer, publish::Publisher},
@@ -55,7 +55,7 @@ pub struct Monitor {
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
     #[command(flatten)]
-    ignore: IgnoreOptions,
+    verdict: VerdictOptions,
     #[command(flatten)]
     node: NodeOptions,
     #[command(flatten)]
@@ -106,7 +106,7 @@ impl Monitor {
         let node = self
             .node
             .open(
-                &FilterOptions::ignoring(self.ignore),
+                &FilterOptions::judged_by(self.verdict),
                 None,
                 snaplen,
                 Mode::Monitor { window: self.window },

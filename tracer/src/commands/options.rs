@@ -19,9 +19,10 @@ use tracer_core::model::{
     net::Protocol,
     observation::{Hook, Run},
     selector::Selector,
+    threshold::Threshold,
 };
 
-use super::names;
+use super::{names, thresholds::threshold};
 use crate::{
     capture::{self, TcMode},
     cluster::{self, access::Access},
@@ -48,24 +49,31 @@ pub struct FilterOptions {
     #[arg(long, value_name = "P", value_parser = protocol)]
     proto: Option<Protocol>,
     #[command(flatten)]
-    ignore: IgnoreOptions,
+    verdict: VerdictOptions,
 }
 
 #[derive(Args, Default)]
-pub struct IgnoreOptions {
+pub struct VerdictOptions {
     /// Leave a cause out of the verdict, everywhere or for one destination
     #[arg(long, value_name = "CAUSE[:DST]", value_parser = ignore)]
     ignore: Vec<Ignore>,
+    /// Set when slowness, resets, loss or a queue is a finding, such as slow-time=2s or loss-share=0.5%
+    #[arg(long, value_name = "NAME=VALUE", value_delimiter = ',', value_parser = threshold)]
+    threshold: Vec<Threshold>,
 }
 
 impl FilterOptions {
     /// Every flow to a Service.
-    pub fn ignoring(ignore: IgnoreOptions) -> Self {
-        Self { ignore, ..Self::default() }
+    pub fn judged_by(verdict: VerdictOptions) -> Self {
+        Self { verdict, ..Self::default() }
     }
 
     pub fn ignored(&self) -> Vec<Ignore> {
-        self.ignore.ignore.clone()
+        self.verdict.ignore.clone()
+    }
+
+    pub fn thresholds(&self) -> Vec<Threshold> {
+        self.verdict.threshold.clone()
     }
 
     /// Names are not checked yet.
@@ -216,6 +224,7 @@ impl NodeOptions {
                 .map_or_else(|| cni::usual_folders(&host_root), |folder| vec![folder]),
             host_root,
             rule_lag: self.rule_lag,
+            thresholds: flows.thresholds(),
             capture: capture::Config {
                 btf: self.btf,
                 object: self.object,

@@ -146,6 +146,7 @@ impl Report {
         let view = View {
             filter: resolved?,
             ignore: self.flows.ignored(),
+            thresholds: self.flows.thresholds(),
             since: self.since,
             until: self.until,
         };

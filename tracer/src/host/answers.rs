@@ -116,6 +116,7 @@ impl Answerer {
             Query::CiliumIdentity(question) => {
                 Answer::CiliumIdentity(cilium::identity(&self.host_root, question.address)?)
             }
+            Query::LinkCounters(question) => Answer::LinkCounters(links::counts(question.link)?),
             Query::Firewall(_) => anyhow::bail!("a ruleset is read by other processes"),
         })
     }

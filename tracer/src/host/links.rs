@@ -14,7 +14,7 @@ use netlink_packet_route::{
 use tracer_core::model::{
     host::{Address, Link, Role},
     net::{IfIndex, Mac},
-    query::PodLink,
+    query::{LinkCounts, PodLink},
 };
 
 use super::netlink::{Netlink, attribute};
@@ -122,6 +122,17 @@ pub fn vxlan_ports() -> io::Result<Vec<u16>> {
 pub fn received_packets(index: IfIndex) -> io::Result<u64> {
     Ok(attribute!(attributes(index)?, LinkAttribute::Stats64(stats) => stats.rx_packets)
         .unwrap_or_default())
+}
+
+pub fn counts(index: IfIndex) -> io::Result<LinkCounts> {
+    let counts = attribute!(attributes(index)?, LinkAttribute::Stats64(stats) => LinkCounts {
+        sent: stats.tx_packets,
+        send_errors: stats.tx_errors,
+        send_drops: stats.tx_dropped,
+        receive_errors: stats.rx_errors,
+        receive_drops: stats.rx_dropped + stats.rx_missed_errors,
+    });
+    Ok(counts.unwrap_or_default())
 }
 
 pub fn xdp_program(index: IfIndex) -> io::Result<Option<u32>> {

@@ -49,7 +49,8 @@ pub struct PublishedStatus {
 impl VerdictSummary {
     pub fn of(verdict: &Verdict) -> Self {
         let with_service = || {
-            verdict.findings.iter().filter_map(|finding| Some((finding.service.as_ref()?, finding)))
+            let failures = verdict.findings.iter().filter(|finding| !finding.cause.is_of_traffic());
+            failures.filter_map(|finding| Some((finding.service.as_ref()?, finding)))
         };
         let on_path = with_service().filter(|(_, finding)| finding.scope <= Scope::Network);
         let fails = on_path.unique_by(|(name, _)| name.as_str()).take(SERVICES_NAMED);
@@ -64,7 +65,7 @@ impl VerdictSummary {
         let works = works.dedup().sorted_by_key(|name| !name.is_vital()).take(SERVICES_NAMED);
         Self {
             status: verdict.status,
-            summary: verdict.summary.chars().take(SUMMARY_LETTERS).collect(),
+            summary: verdict.status_summary.chars().take(SUMMARY_LETTERS).collect(),
             fails: fails
                 .map(|(name, finding)| (name.to_string(), finding.cause.to_string()))
                 .collect(),

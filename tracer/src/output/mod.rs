@@ -6,6 +6,7 @@ pub mod html;
 pub mod http;
 mod live;
 pub mod log;
+mod measures;
 pub mod metrics;
 mod page;
 pub mod pcapng;

@@ -13,7 +13,7 @@ use tracer_core::model::{
     },
 };
 
-use super::Page;
+use super::{Page, measures};
 
 /// Causes shown with their hops and evidence. Further ones get their sentence and next step.
 const DETAILED: usize = 2;
@@ -53,6 +53,8 @@ pub fn verdict(verdict: &Verdict) -> String {
         page.gap();
     }
     targets(&mut page, verdict);
+    page.gap();
+    measures::tables(&mut page, verdict);
     page.gap();
     if verdict.retried.flows > 0 {
         let causes = verdict
@@ -94,9 +96,14 @@ pub fn verdict(verdict: &Verdict) -> String {
     }
     page.gap();
     // A sound node is not the news while its flows fail.
+    let (impaired, failed): (Vec<_>, Vec<_>) = (verdict.findings.iter().filter(|it| !it.retried))
+        .partition(|finding| finding.cause.is_of_traffic());
     let (style, word) = match verdict.status {
-        Status::Healthy if verdict.findings.iter().any(|finding| !finding.retried) => {
+        Status::Healthy if !failed.is_empty() => {
             (coloured(AnsiColor::Yellow), "FLOWS FAILED".into())
+        }
+        Status::Healthy if !impaired.is_empty() => {
+            (coloured(AnsiColor::Yellow), "TRAFFIC IMPAIRED".into())
         }
         status => (status_style(status), status.to_string().to_uppercase()),
     };
@@ -146,6 +153,7 @@ fn findings(page: &mut Page, group: &[&Finding], detailed: bool, verdict: &Verdi
                 &format!("{}  {} of {tried} flows", route(flow), first.count),
             );
         }
+        None if first.cause.is_of_traffic() => page.headed(style, "IMPAIRED", &first.subject()),
         None if first.from_rules => page.headed(style, "RULES", &first.subject()),
         None => page.headed(style, "NODE", &verdict.node),
     }
@@ -169,6 +177,7 @@ fn findings(page: &mut Page, group: &[&Finding], detailed: bool, verdict: &Verdi
     }
     if group.len() > 1 {
         let name = |finding: &&Finding| match (&finding.service, &finding.example) {
+            _ if finding.culprit.is_some() => finding.subject(),
             (Some(service), _) => service.to_string(),
             (None, example) => {
                 example.as_ref().map_or(verdict.node.clone(), |flow| flow.dst.to_string())
@@ -301,13 +310,11 @@ fn targets(page: &mut Page, verdict: &Verdict) {
 
 /// Where one Service was probed: each backend, with its node.
 fn backends(page: &mut Page, verdict: &Verdict) {
-    let one_service = verdict.targets.iter().map(|target| &target.service).all_equal();
-    if verdict.probed_from.is_empty() || !one_service {
+    let tried = verdict.targets.iter().filter(|target| target.flows > 0);
+    if verdict.probed_from.is_empty() || !tried.clone().map(|target| &target.service).all_equal() {
         return;
     }
-    let all = verdict
-        .targets
-        .iter()
+    let all = tried
         .flat_map(|target| &target.backends)
         .sorted_by_key(|backend| (&backend.node, backend.address));
     for (at, (address, results)) in all.chunk_by(|backend| backend.address).into_iter().enumerate()

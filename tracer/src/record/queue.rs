@@ -55,6 +55,7 @@ impl RecordQueue {
             | Observation::Probe(_)
             | Observation::ProbeEnded { .. }
             | Observation::Repeats(_)
+            | Observation::Traffic(_)
             | Observation::Answer(..)
             | Observation::Counters(_)
                 if is_full || self.is_in_gap =>

@@ -13,6 +13,7 @@ use tracer_core::model::{
     host::Host,
     observation::{Observation, Run},
     query::Connection,
+    threshold::Threshold,
 };
 
 use super::follower::{Follower, NO_DUMP};
@@ -33,6 +34,7 @@ pub struct NodeConfig {
     pub host_root: PathBuf,
     pub cni_folders: Vec<PathBuf>,
     pub rule_lag: Duration,
+    pub thresholds: Vec<Threshold>,
     pub capture: capture::Config,
 }
 
@@ -104,8 +106,9 @@ impl Node {
     pub async fn start(&mut self) -> Result<Vec<Observation>> {
         let cluster = std::mem::take(&mut self.first_cluster);
         self.follower.renew_filter(&cluster)?;
-        let Follower { capture, watcher, .. } = &mut self.follower;
-        let hooked = capture.attach(&self.config.capture, &watcher.host)?;
+        let Follower { capture, watcher, run, .. } = &mut self.follower;
+        let mut hooked = capture.attach(&self.config.capture, &watcher.host)?;
+        hooked.extend(capture.begin_measuring(run.netns)?);
         let (firewalls, (done, baseline)) = (self.answerer.firewalls.clone(), oneshot::channel());
         background::spawn(move || async move {
             firewalls.take_baseline().await;
@@ -129,6 +132,7 @@ impl Node {
         let mut observations = vec![Observation::Run(Box::new(run.clone()))];
         observations.extend(mode.is_monitor().then_some(Observation::Mode(mode)));
         observations.push(Observation::RuleLag(self.config.rule_lag));
+        observations.push(Observation::Thresholds(self.config.thresholds.clone()));
         observations.push(Observation::Cluster(Box::new(cluster.state)));
         observations.extend(self.first_reading.take());
         observations.push(Observation::Cni(self.follower.cni.clone()));

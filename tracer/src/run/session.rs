@@ -220,6 +220,7 @@ impl Running {
                 break;
             }
         }
+        pipeline.extend(sources.events.period.end(time));
         let counters = sources.events.counters();
         result = result.and(counters.map(|last| pipeline.observe(Observation::Counters(last))));
         if let Err(error) = &result {

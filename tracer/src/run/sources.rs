@@ -74,6 +74,9 @@ impl Sources {
     pub fn tick(&mut self, pipeline: &mut Pipeline, poll: bool) -> Result<()> {
         let now = host::now();
         let is_drained = self.drain(pipeline)?;
+        if self.events.period.is_over(now) {
+            pipeline.extend(self.events.period.end(now));
+        }
         if poll {
             self.node.ask_to_poll();
             self.read_counters(pipeline)?;
@@ -102,11 +105,11 @@ impl Sources {
         while !is_drained && count < MOST_RECORDS {
             // A probe is announced before it is sent, and an interface before it is hooked. So with
             // the ring read first and handled last, the core hears of each before its packets.
-            is_drained = self.events.drain(&mut records);
+            let batch = self.events.drain(&mut records);
+            (is_drained, count) = (batch.emptied_ring(), count + batch.records);
+            self.read_until = batch.until.unwrap_or(self.read_until);
             pipeline.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()));
             received = received.and_then(|()| self.node.receive());
-            count += records.len();
-            self.read_until = records.last().and_then(time_of).unwrap_or(self.read_until);
             for record in records.drain(..) {
                 // What happened on an interface comes before the news that it has gone.
                 pipeline.extend(std::iter::from_fn(|| self.node.observed_by(time_of(&record)?)));
@@ -132,7 +135,7 @@ impl Sources {
         }
         if is_due {
             self.drops_counted = Instant::now();
-            pipeline.extend(self.events.flood()?);
+            pipeline.extend(self.events.left_out()?);
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 pub use self::output::Output;
 use self::{flow_state::FlowStates, totals::Totals};
 use crate::{
-    evidence::Evidence,
+    evidence::{Asked, Evidence},
     flows::{Flow, Flows, Interest, SETTLE},
     judge::Judgement,
     model::{
@@ -25,16 +25,20 @@ use crate::{
         net::{FlowId, SocketId, Time},
         observation::{Observation, Repeats},
         packet::Sighting,
-        query::Connection,
+        query::{Connection, Query},
         report::{MonitorStatus, PacketOwner, Start, Verdict},
     },
     peers::{CrossNodeFlows, NodeTraffic, Peers},
     rules,
+    traffic::Intake,
     world::{GapKind, World},
 };
 
 /// The period of aging. A monitor forgets what other flows showed after one or two periods.
 const GENERATION: Duration = Duration::from_secs(30);
+
+/// The id under which evidence about measured traffic is asked for. No flow has it.
+const NO_FLOW: FlowId = FlowId(0);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Phase {
@@ -54,6 +58,7 @@ pub struct Engine {
     flows: Flows,
     states: FlowStates,
     evidence: Evidence,
+    intake: Intake,
     totals: Totals,
     phase: Phase,
     /// When old state was last forgotten.
@@ -182,6 +187,13 @@ impl Engine {
                 self.totals.set_mode(mode);
             }
             Observation::RuleLag(lag) => world.lag.stated = Some(lag),
+            Observation::Thresholds(set) => (world.thresholds, world.has_traffic) = (set, true),
+            Observation::Traffic(traffic) => {
+                let intake = &mut self.intake;
+                let queries =
+                    self.totals.add_traffic(world, |world, to| intake.take(&traffic, world, to));
+                self.ask_for_traffic(queries);
+            }
             Observation::Audit(reading) => world.audit = world.audit.after(&reading, world),
             Observation::Cluster(state) => {
                 world.set_cluster(*state);
@@ -209,6 +221,9 @@ impl Engine {
                 self.outputs.push_back(Output::Start(start));
             }
             Observation::Answer(query, answer) => {
+                if self.evidence.is_awaited_by(&query, NO_FLOW) {
+                    world.history.traffic.keep_answer(&query, &answer);
+                }
                 for id in self.evidence.answer(query, answer, world) {
                     self.review(id);
                 }
@@ -230,6 +245,17 @@ impl Engine {
             | Observation::Probe(_)
             | Observation::ProbeEnded { .. }
             | Observation::Repeats(_) => {}
+        }
+    }
+
+    /// Asks the host for evidence about measured traffic. No flow waits for it.
+    fn ask_for_traffic(&mut self, queries: Vec<Query>) {
+        for query in queries {
+            match self.evidence.ask(&query, NO_FLOW, None, self.world.now) {
+                Asked::Answered(answer) => self.world.history.traffic.keep_answer(&query, &answer),
+                Asked::Send => self.outputs.push_back(Output::Query(query)),
+                Asked::Pending | Asked::NotBefore(_) => {}
+            }
         }
     }
 
@@ -299,7 +325,7 @@ impl Engine {
         let lost = self.lost();
         let (status, changes) = self.totals.review_window(&self.states, &mut self.world, lost)?;
         self.outputs.extend(changes.into_iter().map(|change| Output::Finding(Box::new(change))));
-        Some(status)
+        Some(MonitorStatus { measured: std::mem::take(&mut self.intake.lately), ..status })
     }
 
     /// Events lost since the run began.

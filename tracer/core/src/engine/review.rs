@@ -1,6 +1,6 @@
 //! One review of one flow: judge it, remember it, report it, and decide when to look again.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use super::{Engine, Output, Phase, flow_state::FlowState};
 use crate::{
@@ -8,6 +8,7 @@ use crate::{
     flows::{Client, Flow, Interest, SETTLE},
     judge::{Judgement, judge},
     model::{
+        cause::Cause,
         net::{FlowId, Protocol, Time},
         report::{FlowReport, Outcome},
     },
@@ -23,7 +24,8 @@ const MANY_FLOWS: usize = 1 << 14;
 
 impl Engine {
     pub(super) fn review(&mut self, id: FlowId) {
-        let Some(judgement) = self.judge_with_evidence(id) else { return };
+        let Some(mut judgement) = self.judge_with_evidence(id) else { return };
+        self.count_lookups(id, &mut judgement);
         let is_crowded = self.world.mode.is_monitor() && self.flows.count() > MANY_FLOWS;
         let (Some(flow), Some(state)) = (self.flows.get(id), self.states.get_mut(id)) else {
             return;
@@ -51,6 +53,19 @@ impl Engine {
         }
     }
 
+    fn count_lookups(&mut self, id: FlowId, judgement: &mut Judgement) {
+        let Some(flow) = self.flows.get_mut(id).filter(|flow| !flow.lookups.is_empty()) else {
+            return;
+        };
+        let intake = &mut self.intake;
+        let row = intake.row_of(flow, flow.destination(), &self.world);
+        let queries = (self.totals)
+            .add_traffic(&mut self.world, |world, to| intake.take_lookups(flow, &row, world, to));
+        judgement.row =
+            judgement.report.cause.is_some_and(Cause::is_of_traffic).then(|| Arc::new(row));
+        self.ask_for_traffic(queries);
+    }
+
     /// None if the flow must wait: for its packets' further hops, or for the host's answer.
     fn judge_with_evidence(&mut self, id: FlowId) -> Option<Judgement> {
         let (flow, state) = (self.flows.get_mut(id)?, self.states.get_mut(id)?);
@@ -60,6 +75,7 @@ impl Engine {
             self.states.schedule(id, now + SETTLE);
             return None;
         }
+        self.intake.link_retries(flow);
         loop {
             let query = match judge(flow, &state.answers, &self.world) {
                 Ok(judgement) => return Some(judgement),

@@ -10,6 +10,7 @@ use crate::{
         net::Time,
         report::{FindingChange, MonitorStatus, Verdict},
     },
+    traffic::{Spans, TrafficTally},
     verdict::{Tally, Window},
     world::World,
 };
@@ -21,6 +22,8 @@ pub struct Totals {
     /// The flows that are no longer live, unless there is a window to take them.
     retired: Tally,
     window: Option<Window>,
+    /// For the replay of a monitor's recording, the traffic as each of its windows had it.
+    spans: Option<Spans>,
     window_reviewed: Time,
     /// Set for a replay, which has no window even if a monitor made the recording.
     is_whole_run: bool,
@@ -34,10 +37,35 @@ impl Totals {
     }
 
     pub fn set_mode(&mut self, mode: Mode) {
-        self.window = match mode {
-            Mode::Monitor { window } if !self.is_whole_run => Some(Window::new(window)),
-            Mode::Monitor { .. } | Mode::Trace => None,
+        (self.window, self.spans) = match mode {
+            Mode::Monitor { window } if self.is_whole_run => {
+                (None, self.spans.take().or(Some(Spans::new(window))))
+            }
+            Mode::Monitor { window } => (Some(Window::new(window)), None),
+            Mode::Trace => (None, None),
         };
+    }
+
+    /// Has `add` put measured traffic into the sums of the present time.
+    pub fn add_traffic<T>(
+        &mut self,
+        world: &mut World,
+        add: impl FnOnce(&mut World, &mut TrafficTally) -> T,
+    ) -> T {
+        match (&mut self.window, &mut self.spans) {
+            (Some(window), _) => {
+                let slice = window.traffic(world.now);
+                add(world, slice)
+            }
+            (None, None) => add(world, &mut self.retired.traffic),
+            (None, Some(spans)) => {
+                let mut new = TrafficTally::default();
+                let result = add(world, &mut new);
+                self.retired.traffic.merge(&new);
+                spans.add(&new, world);
+                result
+            }
+        }
     }
 
     /// `lost` counts from the start of the run, here and below.
@@ -57,7 +85,8 @@ impl Totals {
     pub fn verdict(&self, live: &FlowStates, world: &World, lost: u64) -> Verdict {
         let mut tally = self.retired.clone();
         live.counted_since(Time(0)).for_each(|judgement| tally.add(judgement));
-        tally.verdict(world, lost.saturating_sub(self.lost_earlier))
+        let earlier = self.spans.iter().flat_map(|spans| spans.findings(world)).collect();
+        tally.verdict(world, lost.saturating_sub(self.lost_earlier), earlier)
     }
 
     pub fn is_status_due(&self, now: Time) -> bool {

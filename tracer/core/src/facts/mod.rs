@@ -27,6 +27,7 @@ pub mod service;
 pub mod silence;
 pub mod switch;
 mod terms;
+pub mod traffic;
 pub mod translation;
 pub mod unexplained;
 pub mod wrong_route;

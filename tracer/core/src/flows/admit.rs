@@ -97,6 +97,14 @@ impl Flow {
         }
     }
 
+    /// A flow that stands for measured traffic with this tuple, if the user asked for it.
+    pub fn standing_for(tuple: Tuple, time: Time, world: &World) -> Option<Self> {
+        let flow =
+            Self::new(FlowId(0), Client::with_address(tuple.src.ip(), world), tuple, time, world);
+        let interest = flow.interest_to(world).filter(|interest| interest.counts())?;
+        Some(Self { interest, ..flow }).filter(|flow| flow.is_in_view(world))
+    }
+
     pub fn client_netns(&self, world: &World) -> Option<NetnsId> {
         if self.client == Client::Host { Some(world.run.netns) } else { self.client.netns() }
     }

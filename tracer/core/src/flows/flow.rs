@@ -2,18 +2,17 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use super::{Direction, DropKind, Hop, Path, stall::Stall};
+use super::{Direction, DropKind, Hop, Lookup, Path, stall::Stall};
 use crate::model::{
     cluster::{Pod, Target},
     net::{Family, FlowId, IfIndex, NetnsId, PacketKey, Protocol, Time, Tuple},
     observation::{Call, Probe, ProbeResult},
-    packet::{Dns, Kind, ResponseCode},
+    packet::Kind,
     report::ClientKind,
 };
 
 /// The number of paths that a flow keeps for each kind of packet in each direction.
 const PATHS_KEPT: usize = 6;
-const LOOKUPS_KEPT: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Client {
@@ -69,15 +68,6 @@ impl Interest {
     pub fn counts(self) -> bool {
         matches!(self, Self::Judged | Self::Shown)
     }
-}
-
-/// A DNS query and its reply.
-#[derive(Clone, Copy, Debug)]
-pub struct Lookup {
-    pub id: u16,
-    pub sent: Time,
-    pub sends: u32,
-    pub answer: Option<(Time, ResponseCode)>,
 }
 
 #[derive(Debug)]
@@ -323,31 +313,6 @@ impl Flow {
         }
     }
 
-    fn note_lookup(&mut self, at: usize) {
-        let path = &self.paths[at];
-        let (Kind::Datagram(dns), time) = (path.kind(), path.started()) else { return };
-        match (path.direction, dns) {
-            (Direction::Request, Some(Dns::Query { id })) if path.steps().len() == 1 => {
-                match self.lookups.iter_mut().find(|l| l.id == id && l.answer.is_none()) {
-                    Some(lookup) => lookup.sends += 1,
-                    None => self.lookups.push(Lookup { id, sent: time, sends: 1, answer: None }),
-                }
-                self.lookups.drain(..self.lookups.len().saturating_sub(LOOKUPS_KEPT));
-            }
-            (Direction::Reply, Some(Dns::Response { id, code })) => {
-                let answer = self.reaches_client(path).then_some((time, code));
-                let open =
-                    |l: &&mut Lookup| l.id == id && l.answer.is_none_or(|(at, _)| at == time);
-                if let Some(lookup) = self.lookups.iter_mut().find(open) {
-                    lookup.answer = answer;
-                }
-            }
-            // A reply that is not DNS shows that the server is no resolver, so this is plain UDP.
-            (Direction::Reply, _) => self.lookups.clear(),
-            (Direction::Request, _) => {}
-        }
-    }
-
     fn note_progress(&mut self, direction: Direction, hop: &Hop) {
         let packet = hop.seen.packet;
         let lost = hop.dropped.is_some_and(DropKind::is_fatal);
@@ -393,7 +358,7 @@ impl Flow {
     }
 
     /// The size of an IP packet with this much TCP payload, and the usual timestamp option.
-    fn packet_size(&self, payload: u32) -> u32 {
+    pub fn packet_size(&self, payload: u32) -> u32 {
         payload + if self.family() == Family::V4 { 52 } else { 72 }
     }
 }

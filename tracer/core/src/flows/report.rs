@@ -28,6 +28,8 @@ impl Flow {
         let first_sent = self.requests().next().map_or(self.started, Path::started);
         let first_answer = self.replies().find(|reply| self.reaches_client(reply));
         let answered = first_answer.map(|reply| reply.last().time()).or(self.established);
+        let resent = self.lookups.iter().filter(|lookup| lookup.last_sent > lookup.began());
+        let longest_retry = resent.filter_map(|it| Some(nanos(it.answer?.0, it.began()))).max();
         let age = self.pod.as_ref().and_then(|pod| world.age_of(pod, self.started));
         let unhooked = outcome.is_failure().then(|| self.unhooked(world)).flatten();
         FlowReport {
@@ -54,12 +56,12 @@ impl Flow {
             drop: reply.and_then(lost).or_else(|| request.and_then(lost)),
             handshake_ns: answered
                 .filter(|_| !self.predates_run)
-                .map(|time| nanos(time, first_sent)),
+                .map(|time| nanos(time, first_sent).max(longest_retry.unwrap_or(0))),
             dns: (self.lookups.iter())
                 .map(|lookup| LookupReport {
                     id: lookup.id,
                     rcode: lookup.answer.map(|(_, code)| code.to_string()),
-                    delay_ns: lookup.answer.map(|(time, _)| nanos(time, lookup.sent)),
+                    delay_ns: lookup.answer.map(|(time, _)| nanos(time, lookup.began())),
                 })
                 .collect(),
             retried: outcome == Outcome::Delivered && self.was_retried(),

@@ -21,6 +21,7 @@ use crate::{
         report::{FlowReport, Outcome},
     },
     rules::{self, Case},
+    traffic::{RowKey, RowNames},
     world::{Peer, World},
 };
 
@@ -51,6 +52,8 @@ pub struct Judgement {
     /// How many flows it stands for.
     pub count: u64,
     pub handshakes: Option<Times>,
+    /// For a flow that failed of a lost lookup, the row of measured traffic that it counts in.
+    pub row: Option<Arc<(RowKey, RowNames)>>,
 }
 
 /// Durations in nanoseconds, added up.
@@ -170,6 +173,7 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
     let report = flow.report((outcome, cause.filter(|_| outcome.is_failure())), paths, world);
     Ok(Judgement {
         count: 1,
+        row: None,
         handshakes: report.handshake_ns.map(Times::of),
         report: Arc::new(report),
         diagnosis: diagnosis.map(Arc::new),

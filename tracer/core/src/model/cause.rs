@@ -80,6 +80,10 @@ causes! {
     NoReply:               Network Silence   TwoWay    AsSeen       NodeState   Never       Always;
     LostBetweenNodes:      Network Silence   OneWay    AsSeen       Nothing     Never       Usual;
     Unexplained:           Unknown Failure   TwoWay    AsSeen       Either      NewRules    Always;
+    BackendSlow:           Service Traffic   TwoWay    AsSeen       Nothing     Never       Usual;
+    ConnectionReset:       Service Traffic   TwoWay    AsSeen       Nothing     Never       Usual;
+    PacketLoss:            Network Traffic   TwoWay    AsSeen       NodeState   Never       Always;
+    QueueDelay:            Node    Traffic   TwoWay    AsSeen       Nothing     Never       Usual;
 }
 
 impl Cause {
@@ -91,6 +95,12 @@ impl Cause {
     /// Whether it rests on the node's state alone, and so needs no flow and no Service.
     pub fn is_node_state(self) -> bool {
         self.traits().sign == Sign::NodeState
+    }
+
+    /// Whether it shows in the measures of traffic that mostly works. Such a cause has no bearing on
+    /// the node's status.
+    pub fn is_of_traffic(self) -> bool {
+        self.traits().sign == Sign::Traffic
     }
 }
 
@@ -135,6 +145,8 @@ pub(crate) enum Sign {
     Failure,
     /// Silence after the packet left, which the other node's recording may explain.
     Silence,
+    /// The measures of many flows together.
+    Traffic,
 }
 
 /// The flows that can have a cause. A flow that failed while it expected a reply always can.

@@ -16,6 +16,7 @@ use super::{
     report::ClientKind,
     selector::Selector,
     service::{Name, Service, ServicePort},
+    threshold::Threshold,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -202,6 +203,7 @@ pub struct Ignore {
 pub struct View {
     pub filter: Filter,
     pub ignore: Vec<Ignore>,
+    pub thresholds: Vec<Threshold>,
     pub since: Option<Moment>,
     pub until: Option<Moment>,
 }

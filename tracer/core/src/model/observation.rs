@@ -13,6 +13,8 @@ use super::{
     net::{IfIndex, NetnsId, PacketKey, ProbeId, Protocol, SocketId, Time, Tuple},
     packet::Sighting,
     query::{Answer, Connection, Query},
+    threshold::Threshold,
+    traffic::Traffic,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +25,8 @@ pub enum Observation {
     Mode(Mode),
     /// The time that a proxy may take to apply a change. It comes before cluster state.
     RuleLag(Duration),
+    /// The thresholds that the user has set. It also says that the run measures traffic.
+    Thresholds(Vec<Threshold>),
     Cluster(Box<ClusterState>),
     ClusterChange(Box<ClusterChange>),
     Host(HostChange),
@@ -52,6 +56,7 @@ pub enum Observation {
         result: ProbeResult,
     },
     Repeats(Repeats),
+    Traffic(Box<Traffic>),
     Answer(Query, Answer),
     /// What the node has programmed for the cluster's Services.
     Audit(Box<Reading>),

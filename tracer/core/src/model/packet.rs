@@ -113,7 +113,7 @@ pub enum Dns {
     Response { id: u16, code: ResponseCode },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ResponseCode(pub u8);
 
 impl ResponseCode {

@@ -97,6 +97,18 @@ questions! {
     CiliumEndpoint { address: IpAddr } -> Option<PodEntry>;
     /// The identity that Cilium's ipcache gives an address.
     CiliumIdentity { address: IpAddr } -> Option<Identity>;
+    LinkCounters { link: IfIndex } -> LinkCounts;
+}
+
+/// The packets that an interface has counted since it was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct LinkCounts {
+    pub sent: u64,
+    pub send_errors: u64,
+    pub send_drops: u64,
+    pub receive_errors: u64,
+    /// Those that the NIC had no room for are among them.
+    pub receive_drops: u64,
 }
 
 impl RouteTo {

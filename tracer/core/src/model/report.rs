@@ -11,6 +11,8 @@ use super::{
     observation::{Hook, Syscall},
     packet::Tunnel,
     service::Name,
+    traffic::Sums,
+    traffic_report::{Culprit, PeerReport, QueueReport, TrafficReport},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -71,7 +73,7 @@ pub struct FlowReport {
     pub reply: Vec<HopReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drop: Option<DropReport>,
-    /// From the first packet to the first answer.
+    /// From the first packet to the first answer, or to that of a lookup that had to be sent again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub handshake_ns: Option<u64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -184,7 +186,10 @@ pub struct Finding {
     pub cause: Cause,
     pub scope: Scope,
     pub service: Option<Name>,
-    /// Flows, not retransmissions.
+    /// Set for a cause that shows in measured traffic.
+    #[serde(flatten)]
+    pub culprit: Option<Culprit>,
+    /// Flows, not retransmissions. For a slow or reset backend it is requests, and for loss packets.
     pub count: u64,
     pub certain: bool,
     /// Its flows succeeded, but only on a retry.
@@ -206,8 +211,14 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// Its Service, else the address that its flows went to, else the node.
+    /// Its culprit, else its Service, else the address that its flows went to, else the node.
     pub fn subject(&self) -> String {
+        if let Some(culprit) = &self.culprit {
+            return itertools::join(
+                self.service.iter().map(Name::to_string).chain([culprit.to_string()]),
+                " ",
+            );
+        }
         let address = self.example.as_ref().map(|flow| flow.dst).filter(|_| !self.history.of_node);
         let name = self.service.as_ref().map(Name::to_string);
         name.or(address.map(|address| address.to_string())).unwrap_or_else(|| "the node".into())
@@ -256,6 +267,8 @@ pub struct MonitorStatus {
     pub retry: Vec<SocketAddr>,
     /// Events lost since the run began.
     pub lost: u64,
+    /// The traffic that has been measured since the last status.
+    pub measured: Sums,
 }
 
 /// Where cluster state came from, unless from a file.
@@ -288,6 +301,8 @@ pub struct TargetResult {
     pub failed: u64,
     pub handshake_ns: Option<Spread>,
     pub backends: Vec<BackendResult>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Box<TrafficReport>>,
     #[serde(skip)]
     pub last_success: Time,
     /// A flow that did not fail, if there is one.
@@ -312,6 +327,8 @@ pub struct BackendResult {
     /// Whether it answered a probe that went straight to it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub answers_directly: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Box<TrafficReport>>,
 }
 
 /// Flows that succeeded only on a retry.
@@ -335,7 +352,7 @@ pub struct FailedSplit {
     pub ignored: u64,
     /// It was only shown, or was only evidence for another flow.
     pub not_in_scope: u64,
-    /// It has a cause, which too few flows have for a monitor to raise a finding.
+    /// It has a cause, which too few flows have to make a finding.
     pub under_threshold: u64,
 }
 
@@ -390,9 +407,16 @@ pub struct Verdict {
     pub lost: u64,
     pub findings: Vec<Finding>,
     pub summary: String,
+    /// The summary without the findings about measured traffic, which leave the status alone.
+    #[serde(skip)]
+    pub status_summary: String,
     pub duration_ns: u64,
     pub retried: Retried,
     pub targets: Vec<TargetResult>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub peers: Vec<PeerReport>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub queues: Vec<QueueReport>,
     /// Every drop on the node and in its pods, harmless ones too, by the kernel's reason.
     pub drops: BTreeMap<String, u64>,
     pub changes: Vec<ChangeReport>,

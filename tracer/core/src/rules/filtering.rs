@@ -36,6 +36,14 @@ fn hook_of(case: &Case<'_>, loss: Loss<'_>) -> Option<NetfilterHook> {
         {
             Some(NetfilterHook::Forward)
         }
+        // In the middle of a connection no earlier hop is seen, so the TTL cannot tell the two apart.
+        DropKind::Netfilter(Some(NetfilterHook::Prerouting))
+            if arrival.is_none()
+                && loss.path.kind() == Kind::Segment
+                && loss.hop.tuple().dst.is_ipv4() =>
+        {
+            None
+        }
         DropKind::Netfilter(hook) => hook,
         _ => None,
     }

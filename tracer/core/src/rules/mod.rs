@@ -78,6 +78,7 @@ const ORDER: &[fn(&Case<'_>) -> RuleResult] = &[
     backend::backend_overloaded,
     backend::backend_departed,
     isolation::node_isolated,
+    dns::lost_lookup,
     dns::dns_failure,
     silence::rejected_remotely,
     kernel_drop::kernel_drop,

@@ -35,6 +35,10 @@ pub fn mtu_black_hole(case: &Case<'_>) -> RuleResult {
         seen_passing.max(stall.and_then(|stall| stall.passed_size).filter(|passed| *passed < size));
     let limit = loss.and_then(|loss| narrowest(case, loss.hop)).filter(|(_, mtu)| *mtu < size);
 
+    let toward = match case.failure {
+        Failure::Stalled(Direction::Reply) => flow.asked.src.ip(),
+        _ => flow.destination().ip(),
+    };
     let kernel_reported_it = loss.is_some_and(|loss| {
         loss.kind == DropKind::TooBig || (loss.kind == DropKind::Other && limit.is_some())
     });
@@ -45,6 +49,9 @@ pub fn mtu_black_hole(case: &Case<'_>) -> RuleResult {
     } else {
         let stall = stall.filter(|_| size > ALWAYS_FITS).or_skip()?;
         let (history, peer) = (&case.world.history, flow.destination().ip());
+        // If segments as large get through, the path only loses some.
+        let acked = history.traffic.passed_since(toward, stall.first);
+        require(acked.is_none_or(|payload| flow.packet_size(payload) < size))?;
         certain = history.reached.get(&peer).is_some_and(|span| span.last > stall.first);
         let small_fail_too = history.silent.get(&peer).is_some_and(|span| span.last > stall.first);
         let large_never_passed = stall.passed_size.is_none_or(|passed| passed * 2 < size);
@@ -54,10 +61,6 @@ pub fn mtu_black_hole(case: &Case<'_>) -> RuleResult {
         require(if named { certain && large_never_passed } else { certain || large_never_passed })?;
     }
 
-    let toward = match case.failure {
-        Failure::Stalled(Direction::Reply) => flow.asked.src.ip(),
-        _ => flow.destination().ip(),
-    };
     let facts = MtuBlackHole {
         flow: case.facts(),
         toward,

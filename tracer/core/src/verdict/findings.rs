@@ -103,6 +103,7 @@ impl Group {
                 Subject::Service(name) => Some(name.clone()),
                 Subject::Node | Subject::Address(_) => None,
             },
+            culprit: None,
             count: self.count,
             certain: examples.clone().any(|(_, diagnosis)| diagnosis.certain),
             retried: false,
@@ -140,6 +141,7 @@ impl Findings {
         let subject = report.service.clone().map_or(Subject::Address(report.dst), Subject::Service);
         let group = match diagnosis {
             _ if report.retried => self.retry_group(diagnosis.map(|d| d.cause), &subject),
+            Some(diagnosis) if diagnosis.cause.is_of_traffic() => return,
             Some(diagnosis) if report.outcome != Outcome::Delivered => {
                 let of_node = diagnosis.cause.is_node_state();
                 let subject = if of_node || self.failures.len() >= MAX_FINDINGS {
@@ -209,16 +211,19 @@ impl Findings {
         let is_slow = |group: &Group| {
             group.count >= RETRIES_FROM && group.count as f64 >= RETRY_SHARE * flows as f64
         };
-        let slow = self.retries.values().filter(|(group, _)| is_slow(group)).filter_map(
-            |(group, subject)| {
+        // Lost lookups count towards their peer's finding.
+        let retries = self.retries.iter().filter(|(cause, _)| **cause != Some(Cause::PacketLoss));
+        let slow = retries
+            .map(|(_, retries)| retries)
+            .filter(|(group, _)| is_slow(group))
+            .filter_map(|(group, subject)| {
                 let finding = group.finding(subject)?;
                 let summary = format!(
                     "{} of {flows} flows succeeded only on a retry: {}",
                     group.count, finding.summary
                 );
                 Some(Finding { retried: true, summary, ..finding })
-            },
-        );
+            });
         let rank = |finding: &Finding| {
             let vital = finding
                 .service

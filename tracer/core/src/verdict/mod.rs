@@ -6,16 +6,19 @@ mod summary;
 mod targets;
 mod window;
 
+use itertools::Itertools;
 pub use window::Window;
 
 use crate::{
     flows::Interest,
     judge::{Excuse, Judgement},
     model::{
+        cause::Cause,
         net::{Brief, Time},
         observation::Hook,
         report::{ChangeReport, ClusterReport, FailedSplit, Finding, Outcome, Verdict},
     },
+    traffic::{TrafficFinding, TrafficTally},
     world::World,
 };
 
@@ -28,6 +31,9 @@ pub struct Tally {
     findings: findings::Findings,
     targets: targets::Targets,
     health: status::Health,
+    pub traffic: TrafficTally,
+    /// The failed flows that count towards a finding about traffic, if there is one.
+    lost_flows: u64,
 }
 
 impl Tally {
@@ -53,6 +59,10 @@ impl Tally {
         if judgement.interest == Interest::Judged && judgement.excuse.is_none() {
             self.findings.add(judgement);
             self.health.add(judgement);
+            if judgement.report.cause.is_some_and(Cause::is_of_traffic) {
+                self.traffic.add_lost_flow(judgement);
+                self.lost_flows += count;
+            }
         }
     }
 
@@ -63,10 +73,40 @@ impl Tally {
         self.findings.merge(&other.findings);
         self.targets.merge(&other.targets);
         self.health.merge(&other.health);
+        self.traffic.merge(&other.traffic);
+        self.lost_flows += other.lost_flows;
     }
 
-    pub fn verdict(&self, world: &World, lost: u64) -> Verdict {
-        self.verdict_of(world, lost, Time(0), |_| true, Vec::new())
+    /// `earlier` are the findings about traffic that parts of the run had, and the whole may lack.
+    pub fn verdict(&self, world: &World, lost: u64, earlier: Vec<TrafficFinding>) -> Verdict {
+        let verdict = self.verdict_of(world, lost, Time(0), |_| true, Vec::new());
+        self.with_traffic(verdict, world, earlier)
+    }
+
+    /// Adds the measures and their findings, which come last and leave the status as it is.
+    fn with_traffic(
+        &self,
+        mut verdict: Verdict,
+        world: &World,
+        earlier: Vec<TrafficFinding>,
+    ) -> Verdict {
+        let all = self.traffic.findings(world).into_iter().chain(earlier);
+        let found = (all.unique_by(|found| (found.finding.cause, found.finding.subject())))
+            .filter(|found| !found.is_outranked(&verdict.findings, &verdict.targets))
+            .sorted_by_key(|found| (found.finding.scope, found.finding.cause))
+            .collect_vec();
+        let in_finding: u64 = found.iter().map(|found| found.lost_flows).sum();
+        verdict.failed_split.in_finding += in_finding;
+        verdict.failed_split.under_threshold -= in_finding;
+        let found = found.into_iter().map(|found| found.finding).collect_vec();
+        verdict.status_summary = verdict.summary.clone();
+        verdict.summary = summary::with_traffic(&verdict, &found);
+        verdict.findings.extend(found);
+        self.traffic.add_to_targets(&mut verdict.targets);
+        (verdict.peers, verdict.queues) =
+            (self.traffic.peer_reports(), self.traffic.queue_reports());
+        verdict.not_seen.extend(self.traffic.not_seen());
+        verdict
     }
 
     /// With the node's changes from `start` on, and only the findings that `counts` accepts. `held`
@@ -85,7 +125,8 @@ impl Tally {
         held.retain(|old| findings.iter().all(|new| window::key(new) != window::key(old)));
         findings.append(&mut held);
         findings.sort_by_key(|finding| finding.scope);
-        let under_threshold = few.iter().filter(|f| !f.retried).map(|f| f.count).sum();
+        let under_threshold =
+            few.iter().filter(|f| !f.retried).map(|f| f.count).sum::<u64>() + self.lost_flows;
         let in_finding = self.failed.in_finding - under_threshold;
         let failed_split = FailedSplit { in_finding, under_threshold, ..self.failed };
         let has_gaps = lost > 0 || world.has_unrecorded_time(start);
@@ -119,9 +160,12 @@ impl Tally {
             lost,
             findings,
             summary,
+            status_summary: String::new(),
             duration_ns: (world.now - world.run.started).as_nanos() as u64,
             retried: self.findings.retried(self.flows),
             targets,
+            peers: Vec::new(),
+            queues: Vec::new(),
             drops: world.counters.drops.clone(),
             changes: world
                 .changes

@@ -10,7 +10,8 @@ use crate::{
     model::{
         cause::{Cause, Scope},
         net::Brief,
-        report::{FailedSplit, Finding, TargetResult},
+        report::{FailedSplit, Finding, Status, TargetResult, Verdict},
+        traffic_report::Culprit,
     },
     world::PeerAddress,
 };
@@ -49,6 +50,35 @@ pub fn line(
         }
     };
     parts.join("; ")
+}
+
+/// Adds the findings about measured traffic. They lead if no flow failed.
+pub fn with_traffic(verdict: &Verdict, found: &[Finding]) -> String {
+    let by_cause = found.iter().chunk_by(|finding| (finding.cause, finding.scope));
+    let parts = by_cause.into_iter().map(|((cause, scope), findings)| {
+        let findings = findings.collect_vec();
+        let name =
+            |it: &&Finding| it.service.as_ref().map_or_else(|| it.subject(), ToString::to_string);
+        let owner = match (cause, &findings[0].culprit) {
+            (Cause::PacketLoss, Some(Culprit::Interface(_))) => "to fix on this node's uplink",
+            (Cause::ConnectionReset, _) if scope == Scope::Network => {
+                "to fix on the way to the backend"
+            }
+            (Cause::QueueDelay, _) if scope == Scope::Pod => "for the pod's owner to fix",
+            _ => owner(scope, findings[0].service.is_some()),
+        };
+        format!("{cause} on {}, {owner}", some_of(findings.iter().map(name).unique()))
+    });
+    let parts = parts.collect_vec();
+    match verdict.status {
+        _ if parts.is_empty() => verdict.summary.clone(),
+        Status::Healthy if verdict.findings.is_empty() => {
+            let succeeded = verdict.targets.iter().map(|target| target.delivered).sum();
+            format!("{}; {} succeeded", parts.join("; "), flows(succeeded))
+        }
+        _ if verdict.findings.is_empty() => format!("{}; {}", parts.join("; "), verdict.summary),
+        _ => format!("{}; also {}", verdict.summary, parts.join("; ")),
+    }
 }
 
 fn owner(scope: Scope, has_service: bool) -> &'static str {

@@ -134,6 +134,7 @@ impl Targets {
                     max,
                 }),
                 backends: backends(key, entry, world),
+                traffic: None,
                 last_success: entry.last_success,
                 example: entry.example.clone(),
             })
@@ -172,6 +173,7 @@ fn backends((dst, proto, _): &Key, entry: &Entry, world: &World) -> Vec<BackendR
             delivered: counts.delivered,
             failed: counts.failed,
             answers_directly: entry.direct.get(&address).copied(),
+            traffic: None,
         }
     };
     backends.into_iter().map(describe).collect()

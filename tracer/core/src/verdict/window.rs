@@ -18,7 +18,9 @@ use crate::{
         net::{Brief, Protocol, Time},
         report::{Finding, FindingChange, MonitorStatus, Status, TargetResult, Transition},
         service::Service,
+        traffic::Sums,
     },
+    traffic::TrafficTally,
     world::World,
 };
 
@@ -83,6 +85,10 @@ impl Window {
         self.retired.entry(self.slice(judgement.at)).or_default().add(judgement);
     }
 
+    pub fn traffic(&mut self, time: Time) -> &mut TrafficTally {
+        &mut self.retired.entry(self.slice(time)).or_default().traffic
+    }
+
     /// `live` are those within the window. `lost` counts from the start of the run.
     pub fn review<'a>(
         &mut self,
@@ -105,7 +111,8 @@ impl Window {
                 || finding.count >= FLOWS_TO_RAISE
                 || finding.history.persists
         };
-        let mut verdict = tally.verdict_of(world, lost_lately, start, counts, held);
+        let verdict = tally.verdict_of(world, lost_lately, start, counts, held);
+        let mut verdict = tally.with_traffic(verdict, world, Vec::new());
         self.was_broken = verdict.status == Status::Broken;
         let changes = self.follow(&verdict.findings, &verdict.targets, world);
         verdict.window_ns = Some(self.length.as_nanos() as u64);
@@ -116,6 +123,7 @@ impl Window {
                 format!("{subject} failed with {cause} {ago} ago, and has not been tried since");
             if verdict.status == Status::Healthy {
                 (verdict.status, verdict.summary) = (Status::Unknown, doubt.clone());
+                verdict.status_summary = doubt.clone();
             }
             verdict.not_seen.push(doubt);
         }
@@ -124,7 +132,7 @@ impl Window {
         let addresses = open.flat_map(|raised| raised.addresses(world));
         let by_tcp = addresses.filter(|(_, proto)| *proto == Protocol::Tcp).map(|(dst, _)| dst);
         let retry = by_tcp.unique().take(MOST_RETRIED).collect();
-        (MonitorStatus { verdict, retry, lost }, changes)
+        (MonitorStatus { verdict, retry, lost, measured: Sums::default() }, changes)
     }
 
     /// The findings whose last failure has left the window, and whose path has not
@@ -132,7 +140,7 @@ impl Window {
     fn unrecovered_before(&self, start: Time) -> Vec<Finding> {
         let is_open = |raised: &&Raised| {
             let Finding { cause, retried, from_rules, history, .. } = &raised.finding;
-            let needs_no_flow = cause.is_node_state() || *from_rules;
+            let needs_no_flow = cause.is_node_state() || cause.is_of_traffic() || *from_rules;
             !raised.recovered && !retried && !needs_no_flow && history.last < start
         };
         self.raised.values().filter(is_open).map(|raised| raised.finding.clone()).collect()

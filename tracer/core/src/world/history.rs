@@ -18,6 +18,7 @@ use crate::{
         report::FlowReport,
     },
     recent::Recent,
+    traffic::TrafficHistory,
 };
 
 impl<K: Hash + Eq> Recent<K, Span> {
@@ -116,6 +117,7 @@ pub struct History {
     pub resolvers: Recent<IpAddr, Span>,
     /// A resolver's last failed upstream flow, by its pod's interface, or None for the host.
     pub upstream: Recent<Option<IfIndex>, Arc<FlowReport>>,
+    pub traffic: TrafficHistory,
 }
 
 impl History {
@@ -133,5 +135,6 @@ impl History {
         self.queue_drops.age();
         self.resolvers.age();
         self.upstream.age();
+        self.traffic.age();
     }
 }

@@ -9,7 +9,9 @@ use itertools::Itertools;
 
 use crate::model::{
     net::{Family, Protocol, Time},
-    service::{EndpointDetails, EndpointState, LastChanges, Name, Service, ServiceDetails},
+    service::{
+        Endpoint, EndpointDetails, EndpointState, LastChanges, Name, Service, ServiceDetails,
+    },
 };
 use crate::recent::Recent;
 
@@ -38,6 +40,8 @@ pub struct Lag {
     /// When one part of a Service changed just before the run. Only a timestamp shows that, and it
     /// does not say what the change was.
     stamped: Recent<(Name, Part), Time>,
+    /// When one of a Service's endpoints was seen to become ready.
+    arrived: Recent<(Name, IpAddr), Time>,
     /// When the API last came back.
     pub resumed: Option<Time>,
 }
@@ -110,6 +114,8 @@ impl Lag {
             service.details.prefers_near || details.any(EndpointDetails::has_hints)
         };
         let moves_all = old.into_iter().chain(new).any(has_hints);
+        let knew_endpoints = old.is_none_or(|old| old.endpoints.is_some());
+        let is_ready = |all: &Vec<&Endpoint>| all.iter().any(|it| it.state == EndpointState::Ready);
         let [old, new] = [old, new].map(|service| {
             let listed = service.and_then(|service| service.endpoints.as_ref());
             listed.into_iter().flatten().into_group_map_by(|endpoint| endpoint.address.ip())
@@ -117,6 +123,12 @@ impl Lag {
         for ip in old.keys().chain(new.keys()).filter(|ip| moves_all || old.get(ip) != new.get(ip))
         {
             self.endpoint_changed.insert((name.clone(), *ip), now);
+            if knew_endpoints
+                && new.get(ip).is_some_and(is_ready)
+                && !old.get(ip).is_some_and(is_ready)
+            {
+                self.arrived.insert((name.clone(), *ip), now);
+            }
             if !new.contains_key(ip) {
                 self.delisted.insert((name.clone(), Some(*ip)), now);
                 self.delisted.insert((name.clone(), None), now);
@@ -177,7 +189,13 @@ impl Lag {
         self.delisted.contains(&(service.clone(), backend))
     }
 
-    pub fn age(&mut self, now: Time) {
+    /// When a backend became ready, if that was during the run.
+    pub fn arrival(&self, service: &Name, backend: IpAddr) -> Option<Time> {
+        self.arrived.get(&(service.clone(), backend)).copied()
+    }
+
+    pub fn age(&mut self, now: Time, warm_up: Duration) {
+        self.arrived.retain(|time| now - *time < warm_up);
         let (lag, kept) = (self.allowed(), self.allowed() + REMEMBERED);
         self.rules_changed.retain(|times| times.last().is_some_and(|time| now - *time < kept));
         self.delisted.retain(|time| now - *time < kept);

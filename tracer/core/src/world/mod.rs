@@ -30,6 +30,7 @@ use crate::model::{
     net::{IfIndex, Time},
     observation::{Counters, Hook, Hooked, Run},
     packet::{Point, Sighting},
+    threshold::{Threshold, Thresholds},
 };
 use crate::{audit::Audit, facts::Place, recent::Recent};
 
@@ -73,6 +74,10 @@ pub struct World {
     pub untested: Vec<String>,
     pub lag: Lag,
     pub audit: Audit,
+    /// The thresholds that the user set for the run.
+    pub thresholds: Vec<Threshold>,
+    /// Whether the run measures traffic. Only then has its recording the evidence for that.
+    pub has_traffic: bool,
     /// When each pod address left this node, and when another pod got it.
     departed: Recent<IpAddr, (Time, Option<Time>)>,
 }
@@ -138,7 +143,7 @@ impl World {
     /// Forgets the state that is older than `start`. Only a monitor calls this.
     pub fn age(&mut self, start: Time) {
         self.history.age(self.now);
-        self.lag.age(self.now);
+        self.lag.age(self.now, self.thresholds().warm_up);
         self.uplinks.outages.retain(|outage| outage.until.is_none_or(|until| until >= start));
     }
 
@@ -274,6 +279,10 @@ impl World {
             Moment::IntoRun(offset) => (time - self.run.started).cmp(&offset),
             Moment::SinceEpoch(offset) => self.wall_clock(time).cmp(&offset),
         }
+    }
+
+    pub fn thresholds(&self) -> Thresholds {
+        Thresholds::with(self.thresholds.iter().chain(&self.view.thresholds))
     }
 
     pub fn ignores(&self) -> impl Iterator<Item = &Ignore> {

@@ -8,4 +8,5 @@ mod gaps;
 mod node;
 mod rules;
 mod timing;
+mod traffic;
 mod window;

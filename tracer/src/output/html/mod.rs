@@ -1,6 +1,7 @@
 //! One offline page. maud escapes every value, so names from the cluster stay text.
 
 mod drawing;
+mod plots;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -65,6 +66,8 @@ impl Html {
                 p.dim { (verdict.flows) " flows, " (verdict.failed) " failed, " (verdict.lost) " events lost, in " (nanos(verdict.duration_ns)) }
                 @for finding in verdict.findings.iter().take(MOST_DRAWN) { (self.finding(finding)) }
                 @for finding in verdict.findings.iter().skip(MOST_DRAWN) { p { code { (finding.cause) } " " (finding.summary) } }
+                (plots::times(verdict))
+                (plots::loss(verdict))
                 @if verdict.failed > 0 || !verdict.changes.is_empty() {
                     h3 { "Timeline" }
                     (drawing::timeline(failures, verdict))
@@ -80,7 +83,7 @@ impl Html {
             article {
                 h3 {
                     code { (finding.cause) } " "
-                    span.dim { "scope " (finding.scope) ", flows: " (finding.count) @if !finding.certain { ", not certain" } }
+                    span.dim { "scope " (finding.scope) @if finding.culprit.is_none() { ", flows: " (finding.count) } @if !finding.certain { ", not certain" } }
                 }
                 p { (finding.summary) }
                 @if let Some(flow) = &finding.example {

@@ -4,6 +4,7 @@
 //! different values, so that swapping two changes the bytes.
 
 mod audit;
+mod traffic;
 
 use std::{collections::BTreeMap, fmt::Debug, str::FromStr, sync::Arc, time::Duration};
 
@@ -441,5 +442,12 @@ pub fn observations() -> Vec<Observation> {
     ];
     let cni = cni.map(Observation::Cni);
     let first = [&runs()[..], &cni, &state, &sightings(), &sockets(), &answers(), &later].concat();
-    [first, fragments_and_marks(), answers_about_pods_and_tunnels(), audit::observations()].concat()
+    [
+        first,
+        fragments_and_marks(),
+        answers_about_pods_and_tunnels(),
+        audit::observations(),
+        traffic::observations(),
+    ]
+    .concat()
 }

@@ -89,7 +89,7 @@ macro_rules! stored_as_itself {
 }
 
 stored_as_itself!(bool, i8, u8, u16, u32, u64, i64, String, Bytes, IpAddr, IpNet, SocketAddr);
-stored_as_itself!(RangeInclusive<u16>, BTreeSet<SocketAddr>);
+stored_as_itself!(RangeInclusive<u16>, BTreeSet<SocketAddr>, BTreeSet<u32>);
 
 impl Stored<Arc<str>> for String {
     fn store(value: &Arc<str>) -> Self {

@@ -18,6 +18,7 @@ mod packet;
 mod query;
 mod record;
 mod run;
+mod traffic;
 
 pub use cilium::DropNotice;
 pub use cluster::ClusterState;

@@ -32,6 +32,7 @@ stored! { query:
         CiliumService(question: CiliumService),
         CiliumEndpoint(question: CiliumEndpoint),
         CiliumIdentity(question: CiliumIdentity),
+        LinkCounters(question: LinkCounters),
     }
 
     enum Answer {
@@ -52,6 +53,7 @@ stored! { query:
         CiliumService(entry: Option<Entry>),
         CiliumEndpoint(entry: Option<PodEntry>),
         CiliumIdentity(identity: Option<Identity>),
+        LinkCounters(counts: LinkCounts),
     }
 
     struct RouteTo {
@@ -125,6 +127,18 @@ stored! { query:
 
     struct CiliumIdentity {
         address: IpAddr,
+    }
+
+    struct LinkCounters {
+        link: IfIndex,
+    }
+
+    struct LinkCounts {
+        sent: u64,
+        send_errors: u64,
+        send_drops: u64,
+        receive_errors: u64,
+        receive_drops: u64,
     }
 
     struct PodLink {

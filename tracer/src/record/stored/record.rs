@@ -12,6 +12,7 @@ use super::{
     packet::{Call, Sighting, SocketEvent},
     query::{Answer, Connection, Query},
     run::{Mode, Nanoseconds, Run},
+    traffic::{Threshold, Traffic},
 };
 
 /// One record of a recording.
@@ -48,6 +49,8 @@ stored! { observation:
         Impaired(sentence: String),
         RuleLag(lag: Nanoseconds),
         Audit(reading: Box<Reading>),
+        Thresholds(set: Vec<Threshold>),
+        Traffic(traffic: Box<Traffic>),
     }
 
     #[serde(rename_all = "lowercase")]

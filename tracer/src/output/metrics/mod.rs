@@ -1,5 +1,9 @@
 //! Prometheus metrics. No label holds a pod or an address, and each has a limit on its values, so a
-//! node has under 500 series whatever its traffic.
+//! node has under 1,000 series whatever its traffic.
+
+mod distribution;
+mod gauges;
+mod traffic;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,6 +17,8 @@ use tracer_core::model::{
     observation::Hook,
     report::{FlowReport, MonitorStatus, Outcome, Status},
 };
+
+use self::{gauges::Gauges, traffic::TrafficMetrics};
 
 const DROP_REASONS: usize = 100;
 const SERVICES_NAMED: usize = 40;
@@ -38,7 +44,8 @@ impl MetricsPage {
 
 pub struct Metrics {
     pub page: MetricsPage,
-    findings: IntGaugeVec,
+    findings: Gauges<3>,
+    traffic: TrafficMetrics,
     flows: IntCounterVec,
     drops: IntCounterVec,
     handshakes: Histogram,
@@ -49,19 +56,19 @@ pub struct Metrics {
     state_age: GaugeVec,
     /// The count of each reason that has a series of its own.
     reasons: BTreeMap<String, u64>,
-    finding_labels: Vec<[String; 3]>,
+}
+
+fn listed<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<C>,
+) -> Result<C> {
+    let metric = metric?;
+    registry.register(Box::new(metric.clone()))?;
+    Ok(metric)
 }
 
 impl Metrics {
     pub fn new() -> Result<Self> {
-        fn listed<C: Collector + Clone + 'static>(
-            registry: &Registry,
-            metric: prometheus::Result<C>,
-        ) -> Result<C> {
-            let metric = metric?;
-            registry.register(Box::new(metric.clone()))?;
-            Ok(metric)
-        }
         let registry = Registry::new_custom(Some("viptrace".into()), None)?;
         let gauges = |name, help, labels: &[&str]| {
             listed(&registry, IntGaugeVec::new(Opts::new(name, help), labels))
@@ -78,10 +85,12 @@ impl Metrics {
         let status =
             gauges("status", "One for the node's status, zero for the others.", &["status"])?;
         let metrics = Self {
-            findings: gauges(
+            traffic: TrafficMetrics::new(&registry)?,
+            findings: Gauges::new(
+                &registry,
                 "finding_flows",
                 "Flows in the window behind each finding that is raised.",
-                &["cause", "scope", "target_service"],
+                ["cause", "scope", "target_service"],
             )?,
             flows: counters("flows_total", "Flows by outcome and cause.", &["outcome", "cause"])?,
             drops: counters(
@@ -105,7 +114,6 @@ impl Metrics {
             hooks: gauges("hook_attached", "One for each hook that is attached.", &["hook"])?,
             state_age: listed(&registry, GaugeVec::new(state_age, &[]))?,
             reasons: BTreeMap::new(),
-            finding_labels: Vec::new(),
             page: MetricsPage { registry, status },
         };
         metrics.page.set_status(Status::Unknown);
@@ -132,7 +140,7 @@ impl Metrics {
     /// `state_age` is None while there is no cluster state.
     pub fn update(
         &mut self,
-        MonitorStatus { verdict, lost, .. }: &MonitorStatus,
+        MonitorStatus { verdict, lost, measured, .. }: &MonitorStatus,
         state_age: Option<u64>,
     ) {
         self.page.set_status(verdict.status);
@@ -142,23 +150,13 @@ impl Metrics {
             None => self.state_age.reset(),
         }
         self.set_drops(&verdict.drops);
-
-        let mut findings = BTreeMap::<[String; 3], u64>::new();
-        for (at, finding) in verdict.findings.iter().enumerate() {
+        self.traffic.update(verdict, measured);
+        let failures = verdict.findings.iter().filter(|finding| !finding.cause.is_of_traffic());
+        self.findings.set_sums(failures.enumerate().map(|(at, finding)| {
             let service = finding.service.as_ref().filter(|_| at < SERVICES_NAMED);
             let service = service.map(ToString::to_string).unwrap_or_default();
-            *findings
-                .entry([finding.cause.to_string(), finding.scope.to_string(), service])
-                .or_default() += finding.count;
-        }
-        // Not by resetting them all: a scrape in between would end every alert.
-        for labels in self.finding_labels.iter().filter(|labels| !findings.contains_key(*labels)) {
-            let _ = self.findings.remove_label_values(labels);
-        }
-        findings
-            .iter()
-            .for_each(|(labels, count)| self.findings.with_label_values(labels).set(*count as i64));
-        self.finding_labels = findings.into_keys().collect();
+            ([finding.cause.to_string(), finding.scope.to_string(), service], finding.count as f64)
+        }));
     }
 
     pub fn set_dropped_lines(&self, stdout: u64, stderr: u64) {
