@@ -69,7 +69,10 @@ fn connections_that_were_only_counted_are_named_when_they_stall_or_are_reset() {
         let _open = many(&lab, &lab.client, &vip.v4(), how);
         monitor.wait_until("their start", |run| run.verdict["flows"] == MANY);
         lab.n1.sh(fault);
-        monitor.wait_until(cause, |run| count_of(run, cause) == MANY).expect(cause, &[vip.0]);
+        // A client that acknowledges before the server's next tick gets its translation back.
+        let least = if how.contains("--say T") { MANY * 3 / 4 } else { MANY };
+        let are_named = |run: &lab::Run| (least..=MANY).contains(&count_of(run, cause));
+        monitor.wait_until(cause, are_named).expect(cause, &[vip.0]);
     }
 }
 

@@ -155,7 +155,7 @@ fn a_browser_renders_the_page_filters_it_and_keeps_names_as_text() {
         "{page}"
     );
     assert_eq!(
-        (page.matches("<tr hidden").count(), page.matches("<figure").count()),
+        (page.matches("<tr hidden").count(), page.matches("<ol>").count()),
         (2, 2),
         "{page}"
     );

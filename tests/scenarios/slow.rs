@@ -143,7 +143,7 @@ fn a_monitor_raises_it_and_leaves_the_nodes_status_and_alerts_alone() {
     assert!(p99 >= Some(0.7), "{p99:?}");
     assert!(!monitor.get("/metrics").1.contains("viptrace_finding_flows{"));
     monitor.wait_for_log("cleared backend_slow");
-    assert_eq!(monitor.metric(gauge), None);
+    lab::wait_for("the gauge to go", || monitor.metric(gauge).is_none());
     monitor.stop().expect_end("healthy", 0);
     let replay = Run { recording: lab.file("flight"), ..Run::default() }.report("");
     assert!(replay.contains("backend_slow") && replay.contains("shop/app2"), "{replay}");

@@ -73,7 +73,8 @@ impl<'a> Monitor<'a> {
     }
 
     pub fn connect(&self) -> TcpStream {
-        let stream = self.node.enter(|| TcpStream::connect(self.address)).expect("it listens");
+        let stream = self.node.enter(|| TcpStream::connect(self.address));
+        let stream = stream.unwrap_or_else(|error| panic!("{error}:\n{}", self.log()));
         stream.set_read_timeout(Some(patience())).expect("a timeout");
         stream
     }
