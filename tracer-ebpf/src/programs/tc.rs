@@ -34,6 +34,11 @@ fn read<B: Bytes>(bytes: &B, ethernet: bool, packet: &mut Packet) -> Option<()> 
 }
 
 #[inline(never)]
+fn read_directly(ctx: &TcContext, ethernet: bool, packet: &mut Packet) -> bool {
+    read(&LinearData::of(ctx), ethernet, packet).is_some()
+}
+
+#[inline(never)]
 fn read_with_helper(skb: &Skb<'_>, ethernet: bool, packet: &mut Packet) -> bool {
     *packet = Packet::new_zeroed();
     read(skb, ethernet, packet).is_some()
@@ -56,9 +61,8 @@ fn trace(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) {
 
 #[inline(always)]
 fn follow_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) -> Option<()> {
-    let direct = LinearData::of(ctx);
     let packet = &mut Packet::new_zeroed();
-    if start != 0 || read(&direct, ethernet, packet).is_none() {
+    if start != 0 || !read_directly(ctx, ethernet, packet) {
         read_with_helper(&Skb { ctx, start }, ethernet, packet).then_some(())?;
         if setting!(reads_kernel) != 0 && LinearData::of(ctx).ends_before(ctx) {
             paged::store(address_of(ctx.skb.skb), packet);

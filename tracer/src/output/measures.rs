@@ -1,11 +1,12 @@
 //! The verdict's measured traffic as text: a table for each Service, with a row for each backend.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, net::SocketAddr};
 
 use anstyle::Style;
 use itertools::Itertools;
 use tracer_core::model::{
-    report::{BackendResult, TargetResult, Verdict},
+    report::{TargetResult, Verdict},
+    service::Name,
     traffic_report::{Culprit, DnsReport, Percentiles, Ratio, TrafficReport},
 };
 
@@ -17,9 +18,10 @@ const TCP_HEADING: [&str; 8] =
     ["backend", "conns", "requests", "rtt", "response", "p99", "resent", "resets"];
 const DNS_HEADING: [&str; 6] = ["resolver", "lookups", "delay", "longest", "resent", "answers"];
 
-/// A backend that has measured traffic.
+/// A backend that has measured traffic, or an address that was not seen to be translated.
 pub struct Row<'a> {
-    pub backend: &'a BackendResult,
+    address: SocketAddr,
+    pod: Option<&'a Name>,
     pub traffic: &'a TrafficReport,
     /// Whether a finding points at it.
     pub is_culprit: bool,
@@ -27,8 +29,7 @@ pub struct Row<'a> {
 
 impl Row<'_> {
     pub fn name(&self) -> String {
-        let BackendResult { pod, address, .. } = self.backend;
-        pod.as_ref().map_or(address.to_string(), ToString::to_string)
+        self.pod.map_or(self.address.to_string(), ToString::to_string)
     }
 
     /// The times of its answers, to requests or to lookups.
@@ -45,14 +46,19 @@ fn exchanges(traffic: &TrafficReport) -> u64 {
 /// and then the busiest.
 pub fn measured(verdict: &Verdict) -> Vec<(&TargetResult, Vec<Row<'_>>)> {
     let targets = verdict.targets.iter().filter_map(|target| {
-        let rows = target.backends.iter().filter_map(|backend| {
-            let culprit = Some(Culprit::Backend(backend.address));
+        let row = |address, pod, traffic| {
+            let culprit = Some(Culprit::Backend(address));
             let is_culprit = verdict.findings.iter().any(|finding| finding.culprit == culprit);
-            Some(Row { backend, traffic: backend.traffic.as_deref()?, is_culprit })
-        });
-        let rows = rows
-            .sorted_by_key(|row| Reverse((row.is_culprit, exchanges(row.traffic))))
+            Row { address, pod, traffic, is_culprit }
+        };
+        let backends = target.backends.iter();
+        let mut rows = backends
+            .filter_map(|it| Some(row(it.address, it.pod.as_ref(), it.traffic.as_deref()?)))
             .collect_vec();
+        if rows.is_empty() {
+            rows.push(row(target.dst, None, target.traffic.as_deref()?));
+        }
+        rows.sort_by_key(|row| Reverse((row.is_culprit, exchanges(row.traffic))));
         let rank = (rows.first()?.is_culprit, exchanges(target.traffic.as_deref()?));
         Some((Reverse(rank), (target, rows)))
     });
@@ -73,7 +79,7 @@ pub fn tables(page: &mut Page, verdict: &Verdict) {
     }
     for (target, rows) in all.iter().take(MOST_TABLES) {
         page.headed(Style::new().bold(), "MEASURED", &title(target));
-        let shown = rows.iter().take(MOST_ROWS).sorted_by_key(|row| row.backend.address);
+        let shown = rows.iter().take(MOST_ROWS).sorted_by_key(|row| row.address);
         match rows[0].traffic.dns {
             None => table(page, &TCP_HEADING, shown.map(tcp_cells)),
             Some(_) => table(page, &DNS_HEADING, shown.filter_map(dns_cells)),

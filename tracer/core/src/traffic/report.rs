@@ -59,6 +59,10 @@ impl TrafficTally {
                 sums.waits = waits.get(&(proto, address)).cloned().unwrap_or_default();
                 total.merge(&sums);
                 let known = target.backends.iter().position(|it| it.address == address);
+                // No hook saw a translation, so the address itself has these measures.
+                if known.is_none() && address == dst {
+                    continue;
+                }
                 let at = known.unwrap_or_else(|| {
                     target.backends.push(backend_without_flows(address, names));
                     target.backends.len() - 1
