@@ -44,9 +44,12 @@ pub struct LinearData {
 }
 
 impl LinearData {
+    /// The reads are volatile. The compiler could otherwise move them to a caller and pass them as
+    /// 32-bit numbers, and the verifier refuses to widen a packet pointer.
     #[inline(always)]
     pub fn of(ctx: &TcContext) -> Self {
-        Self { start: ctx.data(), end: ctx.data_end() }
+        let skb = ctx.skb.skb;
+        Self { start: field!(skb, data) as usize, end: field!(skb, data_end) as usize }
     }
 
     /// Returns whether some of the skb is in pages.
