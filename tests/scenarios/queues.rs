@@ -63,7 +63,8 @@ fn a_pod_that_fills_its_own_limit_has_scope_pod() {
     lab.n1.sh("ip link add bwp0 mtu 1450 up type ifb; tc qdisc add dev veth2 ingress
         tc filter add dev veth2 parent ffff: u32 match u32 0 0 action mirred egress redirect dev bwp0");
     shape(&lab.n1, "bwp0");
-    let run = trace_uploads(&lab, &lab.client, 4, 0);
+    // Older kernels count an ifb's packets against their socket, which then queues only a few.
+    let run = trace_uploads(&lab, &lab.client, 60, 0);
     run.expect_only(
         "queue_delay",
         &["the bandwidth limit of pod shop/client", "\"scope\":\"pod\""],
