@@ -94,6 +94,8 @@ impl Flow {
             || self.established.is_some()
             || self.probe_result == Some(ProbeResult::Answered)
             || self.last_answer().is_some()
+            // The SYN-ACK's last hop may have no hook, but a client ends only what it has opened.
+            || (self.has(Direction::Reply, Kind::SynAck) && self.has(Direction::Request, Kind::Fin))
     }
 
     /// Whether it was answered although nothing left its pod.
