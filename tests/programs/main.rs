@@ -84,7 +84,7 @@ fn one_slow_web_server_of_five() {
 #[test]
 fn one_web_server_of_five_that_resets() {
     one_bad_web_server_is_named_each_time(
-        "tcp-request inspect-delay 5s\n tcp-request content reject if HTTP",
+        "option nolinger\n tcp-request inspect-delay 5s\n tcp-request content reject if HTTP",
         "connection_reset",
     );
 }
@@ -93,12 +93,15 @@ fn one_web_server_of_five_that_resets() {
 fn one_failing_resolver_of_five() {
     let lab = Lab::new();
     let pods = five_pods(&lab);
-    let faults = ["template IN A {\n rcode SERVFAIL\n }", "erratic {\n drop 1\n }"];
-    for (bad, fault) in (0..pods.len()).cycle().zip(faults.into_iter().cycle()).take(RUNS) {
+    let faults = [
+        ("template IN A {\n rcode SERVFAIL\n }", "dns_failure"),
+        ("erratic {\n drop 1\n }", "no_reply"),
+    ];
+    for (bad, (fault, cause)) in (0..pods.len()).cycle().zip(faults.into_iter().cycle()).take(RUNS) {
         let _servers = start(&lab, &pods, coredns, |at| if at == bad { fault } else { ADDRESS });
         let trace = lab.trace(&lab.n1);
         lab.client.look_up(DNS.v4()[0], 100, 700);
-        trace.stop().expect_only("dns_failure", &[&format!("shop/app{bad}")]);
+        trace.stop().expect_only(cause, &[&format!("shop/app{bad}")]);
     }
 }
 
