@@ -7,6 +7,11 @@ image:
 imagePullSecrets: []
 # If false, the pods get six capabilities and no others. docs/security.md lists them.
 privileged: true
+# Every taint is tolerated, since a tainted node is the one most likely to need a look.
+tolerations:
+  - operator: Exists
+# For the monitor. Virtual nodes, such as Fargate's, are always left out.
+affinity: {}
 
 # A URL of the API that is not its Service's VIP. Without it, a node whose VIP is broken reaches the
 # API only if it has saved the API's endpoints before.
@@ -21,6 +26,8 @@ monitor:
   window: 60s
   # Probe the API and DNS Services, so that an idle node has a verdict.
   probe: true
+  # Also probe endpoints on a few other nodes at a time, so that `status` can name a node that is cut off.
+  peers: true
   # The flight recorder's size on each node. Empty turns it off.
   recordSize: 100MB
   # Served on the node's address, with no authentication.
@@ -45,6 +52,8 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+  # Where you serve the manual's folder. Each alert's runbook_url leads into it.
+  manualUrl: docs
 # A ConfigMap for Grafana's dashboard sidecar.
 dashboard:
   enabled: false

@@ -1,4 +1,4 @@
-//! What is read from the cluster, with the caller's credentials.
+//! Finds the nodes that a run is for.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -6,29 +6,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::{
-    kubectl::{Kubectl, Refusal},
+    kubectl::{Kubectl, is_forbidden},
     name::{Name, Target},
-    terminal::say,
 };
-
-/// Each resource, and its kind.
-const SHARED: [(&str, &str); 5] = [
-    ("nodes", "Node"),
-    ("services", "Service"),
-    ("endpointslices.discovery.k8s.io", "EndpointSlice"),
-    ("networkpolicies.networking.k8s.io", "NetworkPolicy"),
-    ("servicecidrs.networking.k8s.io", "ServiceCIDR"),
-];
-
-/// The further kinds of policy, which most clusters do not have.
-const OTHER_POLICIES: [&str; 6] = [
-    "adminnetworkpolicies.policy.networking.k8s.io",
-    "baselineadminnetworkpolicies.policy.networking.k8s.io",
-    "clusternetworkpolicies.policy.networking.k8s.io",
-    "clusternetworkpolicies.crd.antrea.io",
-    "networkpolicies.crd.antrea.io",
-    "egressfirewalls.k8s.ovn.org",
-];
 
 pub struct Place {
     pub node: Name,
@@ -88,48 +68,4 @@ pub fn backend_nodes(kubectl: &Kubectl, to: &str) -> Result<BTreeSet<Name>> {
     let endpoints = slices.filter_map(|slice| slice["endpoints"].as_array()).flatten();
     let ready = endpoints.filter(|endpoint| endpoint["conditions"]["ready"] != false);
     Ok(ready.filter_map(|endpoint| name_in(&endpoint["nodeName"])).collect())
-}
-
-/// What every node is told, as a cluster file.
-pub fn shared_state(kubectl: &Kubectl) -> Result<String> {
-    let lists = SHARED.into_iter().map(|(resource, kind)| list(kubectl, resource, kind));
-    let served = kubectl.command("api-resources --verbs=list -o name", &[]);
-    // It fails if any one group is unavailable, and still lists the others.
-    let served = served.stdin_null().stderr_null().read().unwrap_or_default();
-    let others = OTHER_POLICIES.into_iter().filter(|it| served.lines().any(|line| line == *it));
-    let lists = lists.chain(others.map(|resource| list(kubectl, resource, "")));
-    let lists: Vec<Option<String>> = lists.collect::<Result<_>>()?;
-    // A file with no document at all is refused.
-    Ok(lists.into_iter().flatten().chain([r#"{"kind":"List","items":[]}"#.into()]).collect())
-}
-
-/// Only its own: a pod's spec may hold secrets that another node has no right to.
-pub fn pods_on(kubectl: &Kubectl, node: &Name) -> Result<Option<String>> {
-    list(kubectl, &format!("pods --field-selector spec.nodeName={node}"), "Pod")
-}
-
-/// None if it is forbidden, or newer than the cluster. `kind` is empty if only the items name theirs.
-fn list(kubectl: &Kubectl, resource: &str, kind: &str) -> Result<Option<String>> {
-    let what = if kind.is_empty() { resource.into() } else { format!("every {kind}") };
-    let is_unknown = |error: &anyhow::Error| said(error, "doesn't have a resource type");
-    match kubectl.get(&format!("{resource} --all-namespaces")) {
-        Ok(list) => {
-            // Only a list that names its kind can say that there is none of it.
-            Ok(Some(format!(r#"{{"kind":"{kind}List","items":{}}}"#, list["items"])))
-        }
-        Err(error) if is_forbidden(&error) => {
-            say(&format!("you may not list {what}, so the tracer judges without them"));
-            Ok(None)
-        }
-        Err(error) if is_unknown(&error) => Ok(None),
-        Err(error) => Err(error.context(format!("cannot list {what}"))),
-    }
-}
-
-fn is_forbidden(error: &anyhow::Error) -> bool {
-    said(error, "(Forbidden)")
-}
-
-fn said(error: &anyhow::Error, phrase: &str) -> bool {
-    error.downcast_ref().is_some_and(|Refusal(words)| words.contains(phrase))
 }

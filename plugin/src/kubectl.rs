@@ -17,7 +17,7 @@ pub struct Kubectl {
 
 /// What `kubectl` said as it failed.
 #[derive(Debug)]
-pub struct Refusal(pub String);
+struct Refusal(String);
 
 impl std::fmt::Display for Refusal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -103,4 +103,13 @@ pub fn finish_while(command: Expression, go_on: impl Fn() -> Result<()>) -> Resu
 /// `kubectl exec` adds this to what its command said.
 pub fn is_exit_notice(line: &str) -> bool {
     line.starts_with("command terminated with exit code")
+}
+
+pub fn is_forbidden(error: &anyhow::Error) -> bool {
+    said(error, "(Forbidden)")
+}
+
+/// Whether `kubectl` failed with this phrase.
+pub fn said(error: &anyhow::Error, phrase: &str) -> bool {
+    error.downcast_ref().is_some_and(|Refusal(words)| words.contains(phrase))
 }

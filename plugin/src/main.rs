@@ -4,12 +4,18 @@
 
 mod cli;
 mod cluster;
+mod fleet;
+mod flight;
 mod kubectl;
 mod name;
 mod pod;
+mod probe_pod;
+mod recordings;
 mod remote;
 mod session;
+mod state;
 mod terminal;
+mod tracer_pod;
 
 use std::process::ExitCode;
 
@@ -20,7 +26,8 @@ use crate::{
     cli::{Cli, Command},
     kubectl::Kubectl,
     remote::Exit,
-    session::Job,
+    session::{Job, Session},
+    state::StateReader,
 };
 
 fn main() -> ExitCode {
@@ -32,15 +39,32 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<Exit> {
-    let (job, options) = match cli.command {
-        Command::Check { wait, options } => (Job::Check { wait: wait.map(Into::into) }, options),
-        Command::Trace { duration, options } => (Job::Trace { duration: *duration }, options),
-        Command::Man { folder } => {
-            clap_mangen::generate_to(Cli::command(), &folder)
-                .with_context(|| format!("cannot write man pages in {}", folder.display()))?;
-            return Ok(Exit::HEALTHY);
-        }
-    };
     terminal::catch_interrupts()?;
-    session::run(&Kubectl::new(&cli.access), job, &options)
+    let kubectl = &Kubectl::new(&cli.access);
+    let on_one_node = |job, options, target| {
+        Session { kubectl, state: StateReader::new(kubectl), job: &job, options: &options }
+            .run(&target)
+    };
+    match cli.command {
+        Command::Check { target: Some(target), check, options, .. } => {
+            on_one_node(Job::Check(check), options, target)
+        }
+        Command::Check { selector, parallel, check, options, .. } => fleet::check(
+            kubectl,
+            &Job::Check(check),
+            &options,
+            selector.as_deref(),
+            parallel.into(),
+        ),
+        Command::Trace { target, duration, options } => {
+            on_one_node(Job::Trace { duration: *duration }, options, target)
+        }
+        Command::Status { selector, stale_after, output } => {
+            fleet::status(kubectl, selector.as_deref(), *stale_after, output)
+        }
+        Command::Report(options) => flight::report(kubectl, &options),
+        Command::Man { folder } => clap_mangen::generate_to(Cli::command(), &folder)
+            .map(|()| Exit::HEALTHY)
+            .with_context(|| format!("cannot write man pages in {}", folder.display())),
+    }
 }

@@ -1,51 +1,50 @@
-//! The tracer's pod, from its creation to its removal.
+//! A pod of the plugin's own, from its creation to its removal.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
-use duct::Expression;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::{
     cli::PodOptions,
-    kubectl::{Kubectl, Refusal, finish, finish_while, shielded},
+    kubectl::{Kubectl, finish, finish_while, said, shielded},
     name::Name,
-    terminal::say,
+    terminal::{narrate, say},
 };
 
-const POLL: Duration = Duration::from_millis(300);
+pub const POLL: Duration = Duration::from_millis(300);
 const REMOVAL: Duration = Duration::from_secs(30);
-const NOT_PULLED: [&str; 4] =
-    ["ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"];
 
 /// Removed when dropped.
-pub struct TracerPod<'a> {
+pub struct OwnPod<'a> {
     pub node: Name,
     /// Chosen here, so that it can be removed even if the answer to its creation never comes.
-    name: String,
+    pub name: String,
+    pub kubectl: &'a Kubectl,
+    pub options: &'a PodOptions,
     may_exist: bool,
-    kubectl: &'a Kubectl,
-    options: &'a PodOptions,
 }
 
-impl<'a> TracerPod<'a> {
-    /// It ends by itself after `lifetime`.
+impl<'a> OwnPod<'a> {
+    /// Its name begins with `prefix`, and it ends by itself after `lifetime`. `complete` adds to its manifest.
     pub fn create(
         kubectl: &'a Kubectl,
         options: &'a PodOptions,
         node: &Name,
-        lifetime: Duration,
+        (prefix, lifetime): (&str, Duration),
+        complete: impl FnOnce(&mut Value),
     ) -> Result<Self> {
-        let name = format!("viptrace-{:010x}", fastrand::u64(..1 << 40));
+        let name = format!("{prefix}-{:010x}", fastrand::u64(..1 << 40));
         let mut pod = Self { node: node.clone(), name, may_exist: true, kubectl, options };
         let namespace = &options.pod_namespace;
-        say(&format!("starting {namespace}/{} on {node}", pod.name));
+        narrate(&format!("starting {namespace}/{} on {node}", pod.name));
         let create = kubectl.command(&format!("create --namespace={namespace} -f -"), &[]);
-        let manifest = pod.manifest(lifetime).to_string();
-        let Err(error) = finish(create.stdin_bytes(manifest).stdout_null()) else { return Ok(pod) };
-        let said = error.downcast_ref().map_or("", |Refusal(words)| words);
-        pod.may_exist = !["(Forbidden)", "(NotFound)"].iter().any(|reason| said.contains(reason));
-        let advice = match said.contains("violates PodSecurity") {
+        let mut manifest = pod.manifest(lifetime);
+        complete(&mut manifest);
+        let created = finish(create.stdin_bytes(manifest.to_string()).stdout_null());
+        let Err(error) = created else { return Ok(pod) };
+        pod.may_exist = !["(Forbidden)", "(NotFound)"].iter().any(|reason| said(&error, reason));
+        let advice = match said(&error, "violates PodSecurity") {
             true => {
                 ", since Pod Security refuses privileged pods there: choose another with --pod-namespace"
             }
@@ -54,7 +53,7 @@ impl<'a> TracerPod<'a> {
         Err(error.context(format!("cannot create a pod in the namespace {namespace}{advice}")))
     }
 
-    /// It needs no scheduler, CNI, cluster DNS or ServiceAccount token.
+    /// It names its node and tolerates every taint, so a cordon does not stop it.
     fn manifest(&self, lifetime: Duration) -> Value {
         let seconds = lifetime.as_secs().min(i32::MAX as u64);
         let secrets = self.options.image_pull_secret.iter();
@@ -71,8 +70,6 @@ impl<'a> TracerPod<'a> {
             },
             "spec": {
                 "nodeName": self.node.to_string(),
-                "hostNetwork": true,
-                "hostPID": true,
                 "dnsPolicy": "Default",
                 "enableServiceLinks": false,
                 "automountServiceAccountToken": false,
@@ -81,84 +78,35 @@ impl<'a> TracerPod<'a> {
                 "activeDeadlineSeconds": seconds,
                 "terminationGracePeriodSeconds": 1,
                 "imagePullSecrets": secrets,
-                "volumes": [
-                    {"name": "host", "hostPath": {"path": "/"}},
-                    {"name": "files", "emptyDir": {}},
-                ],
                 "containers": [{
                     "name": "viptrace",
                     "image": self.options.image,
                     "imagePullPolicy": "IfNotPresent",
                     "command": ["viptrace", "remote", "wait", format!("{seconds}s")],
-                    "workingDir": "/tmp",
                     "terminationMessagePolicy": "FallbackToLogsOnError",
-                    "env": [
-                        {"name": "NODE_NAME", "value": self.node.to_string()},
-                        // The tracer is not to look for the API.
-                        {"name": "KUBERNETES_SERVICE_HOST", "value": ""},
-                    ],
-                    "securityContext":
-                        {"privileged": true, "runAsUser": 0, "readOnlyRootFilesystem": true},
-                    "volumeMounts": [
-                        {"name": "host", "mountPath": "/host", "readOnly": true,
-                            "mountPropagation": "HostToContainer"},
-                        {"name": "files", "mountPath": "/tmp"},
-                    ],
                 }],
             },
         })
     }
 
-    fn words(&self) -> String {
+    /// How `kubectl` takes its name.
+    pub fn words(&self) -> String {
         format!("{} --namespace={}", self.name, self.options.pod_namespace)
     }
 
-    pub fn wait_until_running(&self) -> Result<()> {
-        let (began, node) = (Instant::now(), &self.node);
-        let PodOptions { image, start_timeout, .. } = self.options;
-        loop {
-            let pod = self.kubectl.get(&format!("pod {}", self.words()))?;
-            let (status, mut containers) = (
-                &pod["status"],
-                pod["status"]["containerStatuses"].as_array().into_iter().flatten(),
-            );
-            let own = containers.find(|container| container["name"] == "viptrace");
-            let state = own.map_or(&Value::Null, |container| &container["state"]);
-            if state["running"].is_object() {
-                return Ok(());
-            }
-            let told = [&state["waiting"], &state["terminated"], status].map(explanation);
-            let why = told.into_iter().flatten().next();
-            let why = why.unwrap_or("its kubelet has said nothing".into());
-            if NOT_PULLED.iter().any(|reason| state["waiting"]["reason"] == *reason) {
-                bail!(
-                    "{node} cannot pull the image {image}: push viptrace's image to a registry, and name it with --image ({why})"
-                );
-            }
-            let has_ended = status["phase"] == "Failed" || state["terminated"].is_object();
-            ensure!(!has_ended, "the pod on {node} ended as it started, from {image} ({why})");
-            ensure!(
-                began.elapsed() < **start_timeout,
-                "the pod on {node} is not running after {start_timeout} ({why}): raise --start-timeout, or run viptrace on the node itself"
-            );
-            std::thread::sleep(POLL);
-        }
-    }
-
-    /// `viptrace remote` in the pod.
-    pub fn remote(&self, step: &str, arguments: &[String]) -> Expression {
-        let exec = format!("exec -i {} -c viptrace -- viptrace remote {step}", self.words());
-        self.kubectl.command(&exec, arguments)
+    pub fn read(&self) -> Result<Value> {
+        self.kubectl.get(&format!("pod {}", self.words()))
     }
 }
 
-fn explanation(state: &Value) -> Option<String> {
-    let reason = state["reason"].as_str()?;
+/// The reason and the message of a status, a condition or an Event.
+pub fn explanation(state: &Value) -> Option<String> {
     let message = state["message"].as_str().and_then(|message| message.lines().next());
-    Some(message.map_or(reason.into(), |message| format!("{reason}: {message}")))
+    let parts: Vec<&str> = state["reason"].as_str().into_iter().chain(message).collect();
+    (!parts.is_empty()).then(|| parts.join(": "))
 }
 
-impl Drop for TracerPod<'_> {
+impl Drop for OwnPod<'_> {
     fn drop(&mut self) {
         if !self.may_exist {
             return;

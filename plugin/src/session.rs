@@ -1,144 +1,267 @@
-//! One run, from finding the nodes to the joined verdict.
+//! One run, from starting its pods to the joined verdict.
 
 use std::{
     collections::BTreeSet,
     convert::identity,
-    path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    io::{BufRead, BufReader},
+    path::PathBuf,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
-use humantime::format_duration;
-use tempfile::NamedTempFile;
+use duct::Expression;
+use tracer_fleet::{Status, VerdictSummary};
 
 use crate::{
-    cli::Options,
+    cli::{CheckOptions, Format, Options},
     cluster::{self, ClientPod, Place},
     kubectl::Kubectl,
-    name::Name,
-    pod::TracerPod,
-    remote::{self, Exit, Tracer},
-    terminal::say,
+    name::{Name, Target},
+    pod::OwnPod,
+    probe_pod::{self, Start},
+    recordings,
+    remote::{self, Exit, Tracer, compact},
+    state::{NodeState, StateReader},
+    terminal::{self, say},
+    tracer_pod::TracerPod,
 };
 
 /// A pod's time beyond its run's, for probes and copies. Then it ends, even if the caller has gone.
-const SPARE: Duration = Duration::from_secs(15 * 60);
+pub const SPARE: Duration = Duration::from_secs(15 * 60);
+/// The shortest rest between two readings of cluster state, while `--wait` runs.
+const RENEW_EVERY: Duration = Duration::from_secs(5);
 const MOST_PEERS: usize = 8;
 const STATE: &str = "cluster.json";
+const BASELINE: &str = "baseline";
 
-#[derive(Clone, Copy)]
 pub enum Job {
-    Check { wait: Option<Duration> },
+    Check(CheckOptions),
     Trace { duration: Duration },
 }
 
-pub fn run(kubectl: &Kubectl, job: Job, options: &Options) -> Result<Exit> {
-    // A folder that cannot be written must not cost the evidence.
-    new_recording(&options.record_dir, "viptrace")?;
-    let Place { node, pod: client_pod } = cluster::locate(kubectl, &options.target)?;
-    let peers = peer_nodes(kubectl, options, &node)?;
-    let lifetime = job.length().saturating_add(SPARE).saturating_add(*options.pod.start_timeout);
-    let create = |node| TracerPod::create(kubectl, &options.pod, node, lifetime);
-    let client = create(&node)?;
-    let peers: Vec<TracerPod> = peers.iter().map(create).collect::<Result<_>>()?;
-    let pods = || std::iter::once(&client).chain(&peers);
-    pods().try_for_each(TracerPod::wait_until_running)?;
-
-    let shared = cluster::shared_state(kubectl)?;
-    let mut knows_pods = true;
-    for pod in pods() {
-        let own = cluster::pods_on(kubectl, &pod.node)?;
-        knows_pods &= own.is_some();
-        remote::put(pod, STATE, |put| put.stdin_bytes(own.unwrap_or_default() + &shared))?;
-    }
-
-    let watch = |peer| {
-        let arguments = arguments(Job::Trace { duration: lifetime }, peer, options, "json");
-        Tracer::start_watching(peer, &arguments)
-    };
-    let watching: Vec<Tracer> = peers.iter().map(watch).collect::<Result<_>>()?;
-    let mut arguments = arguments(job, &client, options, &options.output);
-    arguments.extend(client_pod.map(|pod| format!("--from={}", source(pod, knows_pods))));
-    arguments.extend(options.more.clone());
-    // With peers, the joined result takes the place of the client's own.
-    let sink = |run: duct::Expression| if peers.is_empty() { run } else { run.stdout_null() };
-    let renew_state = || {
-        let own = cluster::pods_on(kubectl, &node)?.unwrap_or_default();
-        remote::replace(&client, STATE, own + &cluster::shared_state(kubectl)?)
-    };
-    let exit = Tracer::start(&client, &arguments, sink)?.wait(renew_state);
-    if matches!(exit, Ok(Exit::COULD_NOT_RUN)) {
-        return exit;
-    }
-
-    // Whatever has been recorded is worth having, even if a tracer was lost.
-    let stopped: Vec<Result<Exit>> = watching.into_iter().map(Tracer::stop).collect();
-    let saved: Vec<Result<PathBuf>> = pods().map(|pod| save(pod, &options.record_dir)).collect();
-    let exit = exit?;
-    stopped.into_iter().try_for_each(|stopped| stopped.map(drop))?;
-    let saved: Vec<PathBuf> = saved.into_iter().collect::<Result<_>>()?;
-    if peers.is_empty() {
-        return Ok(exit);
-    }
-    // A peer that was idle says nothing against the client's verdict.
-    Ok(match join(&client, peers.iter().zip(&saved[1..]), &options.output)? {
-        joined @ (Exit::COULD_NOT_RUN | Exit::FAULT) => joined,
-        _ => exit,
-    })
+pub struct Session<'a> {
+    pub kubectl: &'a Kubectl,
+    pub state: StateReader<'a>,
+    pub job: &'a Job,
+    pub options: &'a Options,
 }
 
-impl Job {
-    fn length(self) -> Duration {
-        match self {
-            Self::Check { wait } => wait.unwrap_or_default(),
-            Self::Trace { duration } => duration,
+/// The pods on the client's node, once they run.
+struct Client<'a> {
+    tracer: TracerPod<'a>,
+    _probe: Option<OwnPod<'a>>,
+    /// The kubelet's words, if the pod to probe from got no network.
+    without_network: Option<String>,
+    /// What is left of `--wait`.
+    wait: Option<Duration>,
+}
+
+impl<'a> Session<'a> {
+    /// Shows the verdict of one pod or node.
+    pub fn run(&self, target: &Target) -> Result<Exit> {
+        let Self { kubectl, options, .. } = *self;
+        recordings::check_folder(&options.record_dir)?;
+        let Place { node, pod: client_pod } = cluster::locate(kubectl, target)?;
+        let peers = self.peer_nodes(&node)?;
+        let tracer = self.create(&node)?;
+        let peers: Vec<TracerPod> =
+            peers.iter().map(|it| self.create(it)).collect::<Result<_>>()?;
+        let client = self.start_client(tracer, client_pod.is_none())?;
+        peers.iter().try_for_each(TracerPod::wait_until_running)?;
+
+        let began = Instant::now();
+        let state = self.send_state(&client.tracer, began)?;
+        peers.iter().try_for_each(|peer| self.send_state(peer, began).map(drop))?;
+        let watch = |peer| {
+            let trace = ["trace".into(), format!("--duration={}", compact(self.lifetime()))];
+            Tracer::start_watching(peer, &[&trace[..], &self.flags(peer, Format::Json)].concat())
+        };
+        let watching: Vec<Tracer> = peers.iter().map(watch).collect::<Result<_>>()?;
+        let from = client_pod.map(|pod| format!("--from={}", source(pod, state.knows_pods)));
+        // With peers, the joined result takes the place of the client's own.
+        let sink = |run: Expression| if peers.is_empty() { run } else { run.stdout_null() };
+        let exit = self.run_client(&client, &state, (options.output, from), sink);
+        if matches!(exit, Ok(Exit::COULD_NOT_RUN)) {
+            return exit;
         }
+
+        // Whatever has been recorded is worth having, even if a tracer was lost.
+        let stopped: Vec<Result<Exit>> = watching.into_iter().map(Tracer::stop).collect();
+        let pods = std::iter::once(&client.tracer).chain(&peers);
+        let saved: Vec<_> = pods.map(|pod| recordings::save(pod, &options.record_dir)).collect();
+        let exit = exit?;
+        stopped.into_iter().try_for_each(|stopped| stopped.map(drop))?;
+        let saved: Vec<PathBuf> = saved.into_iter().collect::<Result<_>>()?;
+        if peers.is_empty() {
+            return Ok(exit);
+        }
+        // A peer that was idle says nothing against the client's verdict.
+        Ok(match join(&client.tracer, peers.iter().zip(&saved[1..]), options.output)? {
+            joined @ (Exit::COULD_NOT_RUN | Exit::FAULT) => joined,
+            _ => exit,
+        })
+    }
+
+    /// Checks one node of many. Its recording is saved unless it is healthy.
+    pub fn summarise(&self, node: &Name) -> Result<(VerdictSummary, Option<PathBuf>)> {
+        let client = self.start_client(self.create(node)?, true)?;
+        let recent = Instant::now().checked_sub(RENEW_EVERY).unwrap_or_else(Instant::now);
+        let state = self.send_state(&client.tracer, recent)?;
+        let result = tempfile::NamedTempFile::new()?;
+        let sink = |run: Expression| run.stdout_path(result.path());
+        self.run_client(&client, &state, (Format::Text, Some("--summary".into())), sink)?;
+        let last = BufReader::new(&result).lines().last().context("viptrace gave no verdict")??;
+        let summary: VerdictSummary =
+            serde_json::from_str(&last).context("viptrace gave no verdict")?;
+        let is_wanted = summary.status != Status::Healthy && !terminal::was_interrupted();
+        let saved = is_wanted.then(|| recordings::save(&client.tracer, &self.options.record_dir));
+        // The verdict stands without its recording.
+        Ok((summary, saved.and_then(|it| it.inspect_err(|error| say(&format!("{error:#}"))).ok())))
+    }
+
+    fn check(&self) -> Option<&'a CheckOptions> {
+        if let Job::Check(check) = self.job { Some(check) } else { None }
+    }
+
+    fn lifetime(&self) -> Duration {
+        let length = match self.job {
+            Job::Check(check) => check.wait.map(Into::into).unwrap_or_default(),
+            Job::Trace { duration } => *duration,
+        };
+        length.saturating_add(SPARE).saturating_add(*self.options.pod.start_timeout)
+    }
+
+    fn create(&self, node: &Name) -> Result<TracerPod<'a>> {
+        TracerPod::create(self.kubectl, &self.options.pod, node, self.lifetime())
+    }
+
+    /// Waits for the tracer's pod. A check of a whole node also gets a pod to probe from, if it has none.
+    fn start_client(&self, tracer: TracerPod<'a>, is_whole_node: bool) -> Result<Client<'a>> {
+        let (node, options) = (tracer.node(), self.options);
+        let names_client = options
+            .more
+            .iter()
+            .any(|it| ["--from", "--selector", "-l"].iter().any(|flag| it.starts_with(flag)));
+        let needs_pod = self.check().is_some()
+            && is_whole_node
+            && !names_client
+            && !self.state.pods_on(node)?.iter().flatten().any(probe_pod::is_usable);
+        let without = |why: &str| say(&format!("{node} has no pod to probe from: {why}"));
+        let probe = match needs_pod
+            .then(|| probe_pod::create(self.kubectl, &options.pod, node, self.lifetime()))
+        {
+            Some(Err(error)) if terminal::was_interrupted() => return Err(error),
+            created => {
+                created.and_then(|it| it.inspect_err(|error| without(&format!("{error:#}"))).ok())
+            }
+        };
+        tracer.wait_until_running()?;
+        let (began, wait) =
+            (Instant::now(), self.check().and_then(|check| check.wait).map(Duration::from));
+        let deadline = began + wait.unwrap_or_default().min(Duration::from_secs(u32::MAX.into()));
+        let without_network =
+            match probe.as_ref().map(|pod| probe_pod::wait(pod, deadline)).transpose()? {
+                Some(Start::NoNetwork(words)) => Some(words),
+                Some(Start::Failed(why)) => {
+                    without(&format!("the one that was started did not run ({why})"));
+                    None
+                }
+                Some(Start::Running) | None => None,
+            };
+        let wait =
+            wait.map(|wait| wait.saturating_sub(Duration::from_secs(began.elapsed().as_secs())));
+        Ok(Client {
+            wait: wait.filter(|_| without_network.is_none()),
+            without_network,
+            tracer,
+            _probe: probe,
+        })
+    }
+
+    fn send_state(&self, pod: &TracerPod, since: Instant) -> Result<NodeState> {
+        let mut state = self.state.for_node(pod.node(), since)?;
+        remote::put(pod, STATE, |put| put.stdin_bytes(std::mem::take(&mut state.text)))?;
+        Ok(state)
+    }
+
+    /// The flags that every tracer gets.
+    fn flags(&self, pod: &TracerPod, output: Format) -> Vec<String> {
+        let always = [
+            format!("--cluster={STATE}"),
+            format!("--write={}", recordings::name_in(pod)),
+            format!("--output={output}"),
+        ];
+        always.into_iter().chain(self.options.to.iter().map(|to| format!("--to={to}"))).collect()
+    }
+
+    /// Runs the job with one `more` flag, if there is one. `sink` may take its result elsewhere than stdout.
+    fn run_client(
+        &self,
+        client: &Client<'_>,
+        state: &NodeState,
+        (output, more): (Format, Option<String>),
+        sink: impl FnOnce(Expression) -> Expression,
+    ) -> Result<Exit> {
+        let pod = &client.tracer;
+        let job = match self.job {
+            Job::Trace { duration } => {
+                vec!["trace".into(), format!("--duration={}", compact(*duration))]
+            }
+            Job::Check(check) => prepare_check(check, client, state)?,
+        };
+        let arguments =
+            [job, self.flags(pod, output), Vec::from_iter(more), self.options.more.clone()];
+        let renew_state =
+            || remote::replace(pod, STATE, self.state.for_node(pod.node(), Instant::now())?.text);
+        let every = client.wait.map(|_| RENEW_EVERY);
+        Tracer::start(pod, &arguments.concat(), sink)?.wait(every, renew_state)
+    }
+
+    fn peer_nodes(&self, client: &Name) -> Result<BTreeSet<Name>> {
+        let Self { kubectl, options, .. } = *self;
+        let mut nodes = match options.to.as_ref().filter(|_| options.backends) {
+            Some(to) => cluster::backend_nodes(kubectl, to)?,
+            None => BTreeSet::new(),
+        };
+        for target in &options.also {
+            nodes.insert(cluster::locate(kubectl, target)?.node);
+        }
+        nodes.remove(client);
+        ensure!(
+            nodes.len() <= MOST_PEERS,
+            "that is {} other nodes: choose up to {MOST_PEERS} with --also",
+            nodes.len()
+        );
+        if options.backends && nodes.is_empty() {
+            say(&format!("no other node has a ready backend, so only {client} records"));
+        }
+        Ok(nodes)
     }
 }
 
-fn peer_nodes(kubectl: &Kubectl, options: &Options, client: &Name) -> Result<BTreeSet<Name>> {
-    let mut nodes = match options.to.as_ref().filter(|_| options.backends) {
-        Some(to) => cluster::backend_nodes(kubectl, to)?,
-        None => BTreeSet::new(),
-    };
-    for target in &options.also {
-        nodes.insert(cluster::locate(kubectl, target)?.node);
-    }
-    nodes.remove(client);
+/// Sends the baseline, and gives the command with the flags that only it has.
+fn prepare_check(
+    check: &CheckOptions,
+    client: &Client<'_>,
+    state: &NodeState,
+) -> Result<Vec<String>> {
+    // In a cluster file, a kind that could not be read looks like one of which there are none.
     ensure!(
-        nodes.len() <= MOST_PEERS,
-        "that is {} other nodes: choose up to {MOST_PEERS} with --also",
-        nodes.len()
+        !check.peers || state.knows_policies,
+        "--peers needs the right to list network policies, whose silence looks like a broken path"
     );
-    if options.backends && nodes.is_empty() {
-        say(&format!("no other node has a ready backend, so only {client} records"));
+    if let Some(file) = &check.baseline {
+        remote::put(&client.tracer, BASELINE, |put| put.stdin_path(file))?;
     }
-    Ok(nodes)
-}
-
-fn recording(pod: &TracerPod) -> String {
-    format!("{}.vtr", pod.node)
-}
-
-fn arguments(job: Job, pod: &TracerPod, options: &Options, output: &str) -> Vec<String> {
-    let time = |flag: &str, time| {
-        format!("--{flag}={}", format_duration(time).to_string().replace(' ', ""))
-    };
-    let (command, limit) = match job {
-        Job::Check { wait } => ("check", wait.map(|wait| time("wait", wait))),
-        Job::Trace { duration } => ("trace", Some(time("duration", duration))),
-    };
-    let always = [
-        command.into(),
-        format!("--cluster={STATE}"),
-        format!("--write={}", recording(pod)),
-        format!("--output={output}"),
+    let words = [
+        Some("check".into()),
+        client.wait.map(|wait| format!("--wait={}", compact(wait))),
+        check.strict.then(|| "--strict".into()),
+        check.peers.then(|| "--peers".into()),
+        check.baseline.as_ref().map(|_| format!("--baseline={BASELINE}")),
+        client.without_network.as_ref().map(|words| format!("--pod-without-network={words}")),
     ];
-    always
-        .into_iter()
-        .chain(limit)
-        .chain(options.to.iter().map(|to| format!("--to={to}")))
-        .collect()
+    Ok(words.into_iter().flatten().collect())
 }
 
 /// The tracer knows a pod's name only from the list of pods.
@@ -150,32 +273,17 @@ fn source(pod: ClientPod, knows_pods: bool) -> String {
     }
 }
 
-/// Only its owner can read it, and its name is one that no file had.
-fn new_recording(folder: &Path, label: &str) -> Result<NamedTempFile> {
-    let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-    let prefix = format!("{label}-{}-", now.replace([':', '-'], ""));
-    let file = tempfile::Builder::new().prefix(&prefix).suffix(".vtr").tempfile_in(folder);
-    file.with_context(|| format!("cannot save in {}: choose --record-dir", folder.display()))
-}
-
-fn save(pod: &TracerPod, folder: &Path) -> Result<PathBuf> {
-    let file = new_recording(folder, &pod.node.to_string())?;
-    remote::get(pod, &recording(pod), file.reopen()?)?;
-    let (_, path) = file.keep()?;
-    say(&format!("saved {}", path.components().collect::<PathBuf>().display()));
-    Ok(path)
-}
-
 /// `viptrace report` runs in the client's pod, so that the caller needs no viptrace.
 fn join<'a>(
     client: &TracerPod,
     peers: impl Iterator<Item = (&'a TracerPod<'a>, &'a PathBuf)>,
-    output: &str,
+    output: Format,
 ) -> Result<Exit> {
-    let mut arguments = vec!["report".into(), format!("--output={output}"), recording(client)];
+    let mut arguments =
+        vec!["report".into(), format!("--output={output}"), recordings::name_in(client)];
     for (peer, saved) in peers {
-        remote::put(client, &recording(peer), |put| put.stdin_path(saved))?;
-        arguments.push(recording(peer));
+        remote::put(client, &recordings::name_in(peer), |put| put.stdin_path(saved))?;
+        arguments.push(recordings::name_in(peer));
     }
-    Tracer::start(client, &arguments, identity)?.wait(|| Ok(()))
+    Tracer::start(client, &arguments, identity)?.wait(None, || Ok(()))
 }

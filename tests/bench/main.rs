@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: what viptrace costs. It prints figures, and asserts none of them.
 
+mod api;
 mod audit;
 mod commands;
 mod contender;
@@ -29,6 +30,8 @@ enum Part {
     Commands,
     /// The audit of 10,000 Services; only when named
     Audit,
+    /// The load on a real API server with 5,000 Nodes; only when named
+    Api,
     /// A million flows, and 100,000 Services; only when named
     Scale,
     /// Recordings of 100 MB and 1 GB; only when named
@@ -51,6 +54,8 @@ struct Options {
     bridged: bool,
     #[command(flatten)]
     overhead: overhead::Options,
+    #[command(flatten)]
+    api: api::Options,
 }
 
 fn main() {
@@ -69,6 +74,7 @@ fn main() {
             Part::Idle => idle::run(&stage),
             Part::Commands => commands::run(&stage),
             Part::Audit => audit::run(stage),
+            Part::Api => api::run(&options.api),
             Part::Scale => scale::run(&stage),
             Part::Recordings => commands::long_recordings(&stage),
             Part::Soak => soak::run(&stage),

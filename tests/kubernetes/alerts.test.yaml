@@ -4,7 +4,7 @@ tests:
     interval: 1m
     input_series:
       - series: viptrace_finding_flows{instance="n1", cause="no_reply", scope="network", target_service="shop/web"}
-        values: 9+0x20
+        values: 12+0x20
       - series: viptrace_finding_flows{instance="n1", cause="rejected_remotely", scope="network", target_service="shop/web"}
         values: 3+0x20
       - series: viptrace_finding_flows{instance="n2", cause="backend_unreachable", scope="service", target_service="shop/web"}
@@ -17,6 +17,9 @@ tests:
         values: 0+0x20
       - series: viptrace_cluster_state_age_seconds{instance="n1"}
         values: 0+0x20
+      - {series: 'viptrace_node_info{instance="n1", node_name="first"}', values: 1+0x20}
+      - {series: 'viptrace_node_info{instance="n2", node_name="second"}', values: 1+0x20}
+      - {series: 'viptrace_node_info{instance="n3", node_name="third"}', values: 1+0x20}
     promql_expr_test:
       - expr: count(ALERTS)
         eval_time: 20m
@@ -28,6 +31,37 @@ tests:
           - exp_labels: {severity: warning, target_service: shop/web}
             exp_annotations:
               summary: Flows to shop/web fail from 2 nodes, by no fault of theirs.
+              node: first, second
+              cause: no_reply
+              runbook_url: docs/causes.md#no_reply
+
+  - name: a node's alerts name it and the cause, and keep their labels
+    interval: 1m
+    input_series:
+      - {series: 'viptrace_status{instance="10.0.0.7:9477", status="broken"}', values: 1+0x5}
+      - {series: 'viptrace_node_info{instance="10.0.0.7:9477", node_name="n7"}', values: 1+0x5}
+      - {series: 'viptrace_finding_flows{instance="10.0.0.7:9477", cause="uplink_down", scope="node"}', values: 0+0x5}
+      - {series: 'viptrace_finding_flows{instance="10.0.0.7:9477", cause="no_endpoints", scope="service"}', values: 9+0x5}
+      - {series: 'up{instance="10.0.0.7:9477", job="viptrace"}', values: 1+0x5 0+0x30}
+    alert_rule_test:
+      - alertname: ViptraceNodeBroken
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "10.0.0.7:9477"}
+            exp_annotations:
+              summary: Pods on n7 cannot reach their Services. Run `viptrace status`.
+              node: n7
+              cause: uplink_down
+              runbook_url: docs/causes.md#uplink_down
+              evidence: kubectl viptrace report node/n7 --last 30m
+      - alertname: ViptraceUnreachable
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "10.0.0.7:9477"}
+            exp_annotations:
+              summary: viptrace on n7 does not answer. If the node is cut off, its flight recorder says why.
+              node: n7
+              evidence: kubectl viptrace report node/n7 --last 30m
 
   - name: a failure that is not explained fires only the alert for blindness
     interval: 1m
@@ -101,6 +135,12 @@ tests:
           - exp_labels: {severity: warning, peer: n3}
             exp_annotations:
               summary: The network loses packets to n3.
+              node: n3
+              cause: packet_loss
+              runbook_url: docs/causes.md#packet_loss
           - exp_labels: {severity: warning, instance: n3}
             exp_annotations:
               summary: The network loses packets from n3.
+              node: n3
+              cause: packet_loss
+              runbook_url: docs/causes.md#packet_loss

@@ -45,7 +45,25 @@ fn the_api_server_accepts_the_manifests() {
         assert_eq!((&spec["hostNetwork"], &spec["dnsPolicy"]), (&json!(true), &json!("Default")));
         assert_eq!(spec["tolerations"], json!([{"operator": "Exists"}]));
     }
-    cluster.install_chart("dashboard.enabled=true");
+    let rule = "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms[0].matchExpressions[0]";
+    cluster
+        .install_chart(&format!("dashboard.enabled=true,{rule}.key=pool,{rule}.operator=Exists"));
+    for (name, labels) in [
+        ("real", json!({"pool": "a"})),
+        ("fargate", json!({"pool": "a", "eks.amazonaws.com/compute-type": "fargate"})),
+        ("aci", json!({"pool": "a", "type": "virtual-kubelet"})),
+    ] {
+        cluster.control.must(
+            "POST",
+            "/api/v1/nodes",
+            &json!({"metadata": {"name": name, "labels": labels}}),
+        );
+    }
+    cluster.control.kubectl("label node aci fargate real kubernetes.io/os=linux");
+    let places = || {
+        cluster.control.kubectl("get pods -n kube-system -l app.kubernetes.io/component=monitor -o jsonpath={..matchFields..values[0]}")
+    };
+    assert!(holds_soon(|| places() == "real"), "{}", places());
     let (exit, text) = cluster.status("");
     assert!(exit == Some(3) && text.contains("no monitor has published here"), "{text}");
     let debug = "debug node/n1 --profile=sysadmin --image=viptrace:0.1.0 -- viptrace check";
@@ -101,4 +119,17 @@ fn prometheus_scrapes_it_and_every_panel_has_data() {
             ask()
         );
     }
+
+    let firing = || {
+        let answer = lab.n1.sh("curl -s http://127.0.0.1:9090/api/v1/alerts");
+        let alerts = serde_json::from_str::<Value>(&answer).unwrap()["data"]["alerts"].take();
+        alerts.as_array().unwrap().iter().find(|alert| alert["state"] == "firing").cloned()
+    };
+    // The rule itself waits for a minute.
+    assert!((0..3).any(|_| holds_soon(|| firing().is_some())));
+    let alert = firing().unwrap();
+    let labels = json!({"alertname": "ViptraceNodeBroken", "instance": monitor.address, "severity": "critical"});
+    let notes = ["node", "cause", "runbook_url"].map(|name| &alert["annotations"][name]);
+    assert_eq!(alert["labels"], labels);
+    assert_eq!(notes, ["n1", "vip_not_translated", "docs/causes.md#vip_not_translated"]);
 }

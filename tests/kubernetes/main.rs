@@ -4,5 +4,8 @@
 mod audit;
 mod churn;
 mod deploy;
+mod fleet;
+mod gate;
 mod incident;
+mod laptop;
 mod plugin;

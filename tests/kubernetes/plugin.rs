@@ -1,81 +1,12 @@
-//! `kubectl viptrace`, with the real kubectl and API server. The lab stands in for the kubelet: it
-//! writes pods' status, and `./kubectl` runs what is to run in them.
+//! `kubectl viptrace` on one node, with the real kubectl and API server.
 
-use std::{
-    fs,
-    os::unix::fs::{PermissionsExt, symlink},
-    path::PathBuf,
-};
+use std::{fs, os::unix::fs::PermissionsExt};
 
-use lab::{
-    Vip, binary,
-    kubernetes::{ControlPlane, Ended, Kubernetes, Plugin, tool},
-    wait_for,
-};
+use lab::{Vip, binary, kubernetes::Kubernetes, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-const PODS: &str = "/api/v1/pods?labelSelector=app.kubernetes.io/managed-by=kubectl-viptrace";
-
-struct Laptop<'a> {
-    cluster: &'a Kubernetes,
-    bin: PathBuf,
-}
-
-impl<'a> Laptop<'a> {
-    fn new(cluster: &'a Kubernetes) -> Self {
-        let bin = cluster.control.file("bin");
-        fs::create_dir(&bin).unwrap();
-        let links = [
-            ("kubectl", ControlPlane::source("tests/kubernetes/kubectl").into()),
-            ("real", tool("kubectl")),
-            ("viptrace", binary("viptrace")),
-            ("kubectl-viptrace", binary("kubectl-viptrace")),
-            ("cgroup", cluster.cgroup().into()),
-        ];
-        let nodes = cluster.nodes.iter().map(|node| (&*node.name, node.path()));
-        links.into_iter().chain(nodes).for_each(|(name, to)| symlink(to, bin.join(name)).unwrap());
-        Self { cluster, bin }
-    }
-
-    /// Those that have not been deleted.
-    fn pods(&self) -> Vec<Value> {
-        let list = self.cluster.control.must("GET", PODS, &Value::Null);
-        let pods = list["items"].as_array().unwrap().iter();
-        pods.filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()).cloned().collect()
-    }
-
-    /// Waits for its pods, and gives their containers this state.
-    fn start(&self, arguments: &str, pods: usize, state: Value) -> Plugin {
-        let plugin = self.cluster.plugin(&[&self.bin], arguments);
-        wait_for("the plugin's pods", || self.pods().len() == pods);
-        let status =
-            json!({"status": {"containerStatuses": [{"name": "viptrace", "state": state}]}});
-        for pod in self.pods() {
-            let name = pod["metadata"]["name"].as_str().unwrap();
-            let path = format!("/api/v1/namespaces/kube-system/pods/{name}/status");
-            self.cluster.control.must("PATCH", &path, &status);
-        }
-        plugin
-    }
-
-    fn running(&self, arguments: &str, pods: usize) -> Plugin {
-        self.start(arguments, pods, json!({"running": {}}))
-    }
-
-    /// However it ends, it leaves no pod.
-    #[track_caller]
-    fn end(&self, plugin: Plugin) -> Ended {
-        let ended = plugin.wait();
-        assert_eq!(self.pods(), [Value::Null; 0], "{}", ended.stderr);
-        ended
-    }
-
-    #[track_caller]
-    fn refused(&self, arguments: &str, phrases: &[&str]) {
-        self.end(self.cluster.plugin(&[&self.bin], arguments)).could_not_run(phrases);
-    }
-}
+use crate::laptop::Laptop;
 
 #[test]
 fn the_plugin_from_a_healthy_node_to_a_broken_one() {

@@ -27,6 +27,8 @@ fn the_image_runs_as_the_daemonset_a_debug_pod_and_the_plugins_pod() {
     let n1 = &cluster.nodes[0];
     cluster.remove_pod(n1, workload.client);
     let _kubelet = cluster.start_kubelet(n1);
+    let bin = unpack_tarball(&cluster);
+    the_gate_brings_its_own_pod(&cluster, &bin);
     let app = json!({"metadata": {"name": "app"},
         "spec": {"nodeName": "n1", "containers": [{"name": "app", "image": PAUSE}]}});
     cluster.control.must("POST", "/api/v1/namespaces/default/pods", &app);
@@ -42,7 +44,29 @@ fn the_image_runs_as_the_daemonset_a_debug_pod_and_the_plugins_pod() {
 
     cluster.remove_service_rules(n1);
     wait_for_status(&cluster, "BROKEN");
-    the_plugin_needs_no_api_vip(&cluster, &unpack_tarball(&cluster));
+    let report = cluster.plugin(&[&bin], "report node/n1 --last 1h -o json").wait();
+    report.of("n1").finding("vip_not_translated");
+    the_plugin_needs_no_api_vip(&cluster, &bin);
+}
+
+/// The node is cordoned, tainted and has no pod.
+fn the_gate_brings_its_own_pod(cluster: &Kubernetes, bin: &Path) {
+    let gate = || cluster.plugin(&[bin], "check node/n1 --strict -o json").wait().of("n1");
+    cluster.control.kubectl("cordon n1");
+    cluster.control.kubectl("taint node n1 upgrading=yes:NoExecute");
+    let run = gate();
+    run.expect_end("healthy", 0);
+    assert!(run.verdict["probed_from"].to_string().contains("viptrace-probe-"), "{run}");
+
+    let (config, moved) = ("/etc/cni/net.d/10-lab.conf", "/etc/cni/10-lab.conf");
+    std::fs::rename(config, moved).unwrap();
+    let run = gate();
+    run.expect("cni_not_ready", &["the kubelet says", "cni plugin not initialized"]);
+    run.expect_end("broken", 1);
+    std::fs::rename(moved, config).unwrap();
+    cluster.control.kubectl("taint node n1 upgrading-");
+    cluster.control.kubectl("uncordon n1");
+    println!("the gate passed a drained node, and stopped one without a CNI");
 }
 
 #[track_caller]

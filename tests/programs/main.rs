@@ -12,7 +12,8 @@ use lab::{APP, APP_PORT, DNS, Lab, Pod, Process, kubernetes::tool, wait_for};
 const RUNS: usize = 10;
 const HEALTHY_RUN: Duration = Duration::from_secs(600);
 const ANSWER: &str = "http-request return status 200 content-type text/plain string hello";
-const ADDRESS: &str = "template IN A {\n answer \"{{ .Name }} 5 IN A 10.96.0.80\"\n }";
+const ADDRESS: &str = "template IN A {\n answer \"{{ .Name }} 5 IN A 10.96.0.80\"\n }
+ template IN AAAA {\n rcode NOERROR\n }";
 
 fn five_pods(lab: &Lab) -> Vec<Pod> {
     let pods = lab.app_pods(&[&lab.n1, &lab.n1, &lab.n2, &lab.n2, &lab.n2]);
@@ -97,7 +98,8 @@ fn one_failing_resolver_of_five() {
         ("template IN A {\n rcode SERVFAIL\n }", "dns_failure"),
         ("erratic {\n drop 1\n }", "no_reply"),
     ];
-    for (bad, (fault, cause)) in (0..pods.len()).cycle().zip(faults.into_iter().cycle()).take(RUNS) {
+    for (bad, (fault, cause)) in (0..pods.len()).cycle().zip(faults.into_iter().cycle()).take(RUNS)
+    {
         let _servers = start(&lab, &pods, coredns, |at| if at == bad { fault } else { ADDRESS });
         let trace = lab.trace(&lab.n1);
         lab.client.look_up(DNS.v4()[0], 100, 700);

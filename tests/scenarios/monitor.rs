@@ -160,14 +160,8 @@ fn the_flight_recorder_takes_up_a_flow_that_fails_late_and_stays_under_its_size(
 }
 
 #[test]
-fn lists_are_paged_an_expired_watch_lists_again_and_a_forbidden_kind_is_unknown() {
+fn an_expired_watch_lists_again_and_a_forbidden_kind_is_unknown() {
     let lab = Lab::with(lab::Proxy::Nftables);
-    let unused = |id| Service {
-        name: format!("a/s{id}"),
-        missing_on: vec!["n1", "n2"],
-        ..Service::new(Vip("", id, 80), vec![])
-    };
-    lab.add_services((1000..1250).map(unused));
     let api = ApiStub::start(&lab, &["networkpolicies"]);
     let monitor = lab.monitor(&lab.n1, "--no-cluster --kubeconfig kubeconfig --no-probe");
     assert!(monitor.verdict().verdict["not_seen"].to_string().contains("NetworkPolicy objects"));
@@ -188,13 +182,30 @@ fn lists_are_paged_an_expired_watch_lists_again_and_a_forbidden_kind_is_unknown(
     assert!(
         requests
             .iter()
-            .any(|request| request.contains("/services?") && request.contains("continue=200"))
-    );
-    assert!(
-        requests
-            .iter()
             .all(|request| !request.contains("/pods") || request.contains("spec.nodeName=n1"))
     );
+}
+
+#[test]
+fn a_busy_api_server_is_left_alone_for_as_long_as_it_asks_and_nothing_is_listed_again() {
+    let lab = Lab::new();
+    let api = ApiStub::start(&lab, &[]);
+    let monitor = lab.monitor(&lab.n1, "--no-cluster --kubeconfig kubeconfig");
+    monitor.wait_until("a peer's result", |run| run.verdict["probed_peers"][0]["node"] == "n2");
+    let since = |start: usize, parts: &[&str]| {
+        let has_all = |request: &&String| parts.iter().all(|part| request.contains(part));
+        api.requests()[start..].iter().filter(has_all).count()
+    };
+    assert_eq!(since(0, &["/nodes"]), since(0, &["/nodes", "metadata.name=n"]));
+
+    let start = api.requests().len();
+    api.set_busy(Some(("endpointslices", 11)));
+    monitor.wait_for_log("too busy to tell of EndpointSlice objects");
+    monitor.wait_until("old state", |run| run.not_seen().contains(" old"));
+    api.set_busy(None);
+    monitor.wait_for_log("cluster state is current again");
+    assert_eq!(since(start, &["/endpointslices"]), 2, "{:?}", api.requests());
+    assert_eq!(since(start, &["resourceVersion=0"]), 0, "{:?}", api.requests());
 }
 
 #[test]

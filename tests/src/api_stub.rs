@@ -27,6 +27,8 @@ const RESOURCES: [(&str, &str, &str); 6] = [
 struct State {
     objects: Vec<Value>,
     forbidden: Vec<&'static str>,
+    /// The resource whose requests get a 429, and the seconds of its `Retry-After`.
+    busy: Option<(&'static str, u32)>,
     requests: Vec<String>,
     watches: Vec<TcpStream>,
 }
@@ -65,6 +67,13 @@ impl ApiStub {
         }
     }
 
+    /// Ends each watch as its timeout would. From then on it turns `busy` away with a `Retry-After`.
+    pub fn set_busy(&self, busy: Option<(&'static str, u32)>) {
+        let mut state = self.state.lock().expect("the stub runs");
+        state.busy = busy;
+        state.watches.clear();
+    }
+
     /// The path and query of each request so far.
     pub fn requests(&self) -> Vec<String> {
         self.state.lock().expect("the stub runs").requests.clone()
@@ -88,6 +97,10 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> Result<()> {
         query.split('&').filter_map(|pair| pair.split_once('=')).collect();
     let mut state = state.lock().expect("the stub runs");
     state.requests.push(target.clone());
+    if let Some((_, seconds)) = state.busy.filter(|(resource, _)| path.ends_with(resource)) {
+        let head = format!("HTTP/1.1 429 -\r\nRetry-After: {seconds}\r\nConnection: close");
+        return write!(stream, "{head}\r\n\r\nToo many requests, please try again later.\n");
+    }
     let (code, body) = match RESOURCES.iter().find(|(resource, ..)| path.ends_with(resource)) {
         None if path == "/version" => (200, json!({"major": "1", "minor": "34"})),
         None => (404, failure(404, "NotFound")),
@@ -98,7 +111,7 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> Result<()> {
             state.watches.push(stream.try_clone()?);
             (200, Value::Null)
         }
-        Some((_, kind, version)) => (200, page(&state.objects, kind, version, &query)),
+        Some((_, kind, version)) => (200, list(&state.objects, kind, version, &query)),
     };
     let body = if body.is_null() { String::new() } else { body.to_string() };
     write!(
@@ -107,8 +120,7 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> Result<()> {
     )
 }
 
-fn page(objects: &[Value], kind: &str, version: &str, query: &BTreeMap<&str, &str>) -> Value {
-    let number = |name| query.get(name).and_then(|value| value.parse::<usize>().ok());
+fn list(objects: &[Value], kind: &str, version: &str, query: &BTreeMap<&str, &str>) -> Value {
     let field = query.get("fieldSelector").and_then(|selector| selector.split_once('='));
     let selected = |object: &&Value| {
         field.is_none_or(|(path, wanted)| {
@@ -119,9 +131,6 @@ fn page(objects: &[Value], kind: &str, version: &str, query: &BTreeMap<&str, &st
     };
     let all: Vec<&Value> =
         objects.iter().filter(|object| object["kind"] == kind).filter(selected).collect();
-    let start = number("continue").unwrap_or(0).min(all.len());
-    let end = number("limit").map_or(all.len(), |limit| (start + limit).min(all.len()));
-    let more = (end < all.len()).then(|| end.to_string());
-    json!({"kind": format!("{kind}List"), "apiVersion": version, "items": all[start..end],
-        "metadata": {"resourceVersion": "1", "continue": more}})
+    json!({"kind": format!("{kind}List"), "apiVersion": version, "items": all,
+        "metadata": {"resourceVersion": "1"}})
 }

@@ -306,6 +306,17 @@ pub(crate) fn plug(host: &Namespace, fabric: &Namespace, number: u8, cable: Opti
     ));
 }
 
+/// Sends the packets for a peer's pods to it through `flannel.1`.
+pub(crate) fn route_by_tunnel(node: &Namespace, peer: u8) {
+    node.ip(&format!(
+        "neigh add 10.244.{peer}.0 lladdr 02:00:00:00:01:0{peer} dev flannel.1
+        neigh add fd44:{peer}:: lladdr 02:00:00:00:01:0{peer} dev flannel.1
+        route replace 10.244.{peer}.0/24 via 10.244.{peer}.0 dev flannel.1 onlink
+        route replace fd44:{peer}::/64 via fd44:{peer}:: dev flannel.1 onlink"
+    ));
+    node.sh(&format!("bridge fdb add 02:00:00:00:01:0{peer} dev flannel.1 dst 192.168.50.1{peer}"));
+}
+
 impl Node {
     fn new(
         name: &'static str,
@@ -334,17 +345,8 @@ impl Node {
 
     /// Makes the tunnel between two nodes.
     fn tunnel_to(&self, other: &Self) {
-        for (node, peer) in [(self, other.number), (other, self.number)] {
-            node.ip(&format!(
-                "neigh add 10.244.{peer}.0 lladdr 02:00:00:00:01:0{peer} dev flannel.1
-                neigh add fd44:{peer}:: lladdr 02:00:00:00:01:0{peer} dev flannel.1
-                route add 10.244.{peer}.0/24 via 10.244.{peer}.0 dev flannel.1 onlink
-                route add fd44:{peer}::/64 via fd44:{peer}:: dev flannel.1 onlink"
-            ));
-            node.sh(&format!(
-                "bridge fdb add 02:00:00:00:01:0{peer} dev flannel.1 dst 192.168.50.1{peer}"
-            ));
-        }
+        route_by_tunnel(self, other.number);
+        route_by_tunnel(other, self.number);
     }
 
     /// Starts a pod. It is in the cluster file only once [`Lab::list_pod`] has been told.

@@ -38,3 +38,27 @@ fn a_missing_file_is_said_and_hides_no_fault_outside_it() {
         assert_eq!(verdict["changes"].as_array().unwrap().len(), 1, "{}", verdict["changes"]);
     }
 }
+
+#[test]
+fn last_counts_back_from_the_recordings_end() {
+    let report = |arguments: &[&str]| {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/runs/rotated");
+        let mut command = Command::new(env!("CARGO_BIN_EXE_viptrace"));
+        let output =
+            command.args(["report", "-o", "json", folder]).args(arguments).output().unwrap();
+        Vec::from_iter(
+            serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten(),
+        )
+    };
+    let all = report(&[]);
+    let dropped = all.iter().find(|line| line["cause"] == "firewall_drop").unwrap();
+    let before_end =
+        all.last().unwrap()["duration_ns"].as_u64().unwrap() - dropped["at_ns"].as_u64().unwrap();
+    let causes = |ns: u64| {
+        let lines = report(&["--last", &format!("{ns}ns")]);
+        ["no_reply", "firewall_drop"].map(|cause| lines.iter().any(|line| line["cause"] == cause))
+    };
+    assert_eq!(causes(before_end), [false, true]);
+    assert_eq!(causes(before_end - 1_000_000), [false, false]);
+    assert_eq!(report(&["--last", "100years"]), all);
+}

@@ -17,8 +17,10 @@ hostNetwork: true
 hostPID: true
 dnsPolicy: Default
 enableServiceLinks: false
+{{- with .Values.tolerations }}
 tolerations:
-  - operator: Exists
+  {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets:
   {{- toYaml . | nindent 2 }}
@@ -31,6 +33,20 @@ volumes:
     hostPath:
       path: {{ .Values.hostPath | quote }}
       type: DirectoryOrCreate
+{{- end }}
+
+{{/* The user's affinity. A node need match only one of its terms, so each leaves out virtual nodes. */}}
+{{- define "viptrace.affinity" -}}
+{{- $real := list
+  (dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate"))
+  (dict "key" "type" "operator" "NotIn" "values" (list "virtual-kubelet")) -}}
+{{- $affinity := deepCopy (.Values.affinity | default dict) -}}
+{{- $terms := dig "nodeAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "nodeSelectorTerms" list $affinity | default (list dict) -}}
+{{- range $terms }}
+{{- $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $real) }}
+{{- end -}}
+{{- $required := dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) -}}
+{{- toYaml (mergeOverwrite $affinity (dict "nodeAffinity" $required)) -}}
 {{- end }}
 
 {{- define "viptrace.container" -}}

@@ -25,6 +25,8 @@ spec:
       priorityClassName: {{ $monitor.priorityClassName | quote }}
       nodeSelector:
         {{- toYaml $monitor.nodeSelector | nindent 8 }}
+      affinity:
+        {{- include "viptrace.affinity" . | nindent 8 }}
       containers:
         - {{ include "viptrace.container" . | indent 10 | trim }}
           args:
@@ -42,6 +44,9 @@ spec:
             {{- end }}
             {{- if not $monitor.probe }}
             - --no-probe
+            {{- end }}
+            {{- if not $monitor.peers }}
+            - --no-peers
             {{- end }}
             {{- range $monitor.extraArgs }}
             - {{ quote . }}

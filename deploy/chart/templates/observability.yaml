@@ -25,7 +25,7 @@ metadata:
   {{- include "viptrace.metadata" . | nindent 2 }}
     {{- with .Values.prometheusRule.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- .Files.Get "files/alerts.yaml" | replace "docs/causes.md" (printf "%s/causes.md" (trimSuffix "/" .Values.prometheusRule.manualUrl)) | nindent 2 }}
 {{- end }}
 {{- if .Values.dashboard.enabled }}
 ---

@@ -32,6 +32,12 @@ rules:
   - apiGroups: [k8s.ovn.org]
     resources: [egressfirewalls]
     verbs: [list, watch]
+  - apiGroups: [cilium.io]
+    resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [crd.projectcalico.org]
+    resources: [networkpolicies, globalnetworkpolicies]
+    verbs: [list, watch]
   {{- if $publishes }}
   - apiGroups: [""]
     resources: [nodes/status]

@@ -36,6 +36,10 @@ impl ControlPlane {
         self.define("crd.antrea.io/v1beta1", "ClusterNetworkPolicy", false);
         self.define("crd.antrea.io/v1beta1", "NetworkPolicy", true);
         self.define("k8s.ovn.org/v1", "EgressFirewall", true);
+        self.define("cilium.io/v2", "CiliumNetworkPolicy", true);
+        self.define("cilium.io/v2", "CiliumClusterwideNetworkPolicy", false);
+        self.define("crd.projectcalico.org/v1", "NetworkPolicy", true);
+        self.define("crd.projectcalico.org/v1", "GlobalNetworkPolicy", false);
         let namespaces = json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
         let policy = json!({"apiVersion": admin, "kind": "AdminNetworkPolicy",
             "metadata": {"name": "closed"},

@@ -30,7 +30,7 @@ use crate::{
     API, Calls, DNS, Namespace, Process, Server, Tracer, WEB,
     cgroup::Cgroup,
     cluster::node_object,
-    lab::{FORWARDING, fabric, plug},
+    lab::{FORWARDING, fabric, plug, route_by_tunnel},
     wait_for,
 };
 
@@ -84,7 +84,7 @@ pub struct Kubernetes {
     pub control: ControlPlane,
     mode: &'static str,
     cgroup: Cgroup,
-    _fabric: Namespace,
+    pub fabric: Namespace,
 }
 
 /// The pods that every test has.
@@ -116,6 +116,20 @@ impl Kubernetes {
         }
     }
 
+    /// Has the pods' traffic between nodes go through VXLAN, on port 8472.
+    pub fn use_tunnels(&self) {
+        for node in &self.nodes {
+            let own = node.number;
+            node.ip(&format!(
+                "link add flannel.1 address 02:00:00:00:01:0{own} up type vxlan id 1 dstport 8472 local 192.168.50.1{own} nolearning
+                address add 10.244.{own}.0/32 dev flannel.1
+                address add fd44:{own}::/128 dev flannel.1"
+            ));
+            let peers = self.nodes.iter().map(|peer| peer.number).filter(|peer| *peer != own);
+            peers.for_each(|peer| route_by_tunnel(node, peer));
+        }
+    }
+
     fn without_network(mode: &'static str, nodes: u8) -> Self {
         let fabric = fabric();
         let control = ControlPlane::start(&fabric);
@@ -137,7 +151,7 @@ impl Kubernetes {
             }
         };
         let nodes = (1..=nodes).map(node).collect();
-        Self { nodes, control, mode, cgroup: Cgroup::new(), _fabric: fabric }
+        Self { nodes, control, mode, cgroup: Cgroup::new(), fabric }
     }
 
     fn with_workload(self) -> (Self, Workload) {

@@ -27,7 +27,7 @@ pub struct Ended {
     pub stderr: String,
     /// In the order of their nodes' names.
     pub recordings: Vec<PathBuf>,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Kubernetes {
@@ -67,9 +67,13 @@ impl Plugin {
         killpg(Pid::from_raw(self.process.0.id() as i32), signal).expect("it runs");
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.process.0.try_wait().expect("a status").is_some()
+    }
+
     #[track_caller]
     pub fn wait(mut self) -> Ended {
-        let ended = holds_soon(|| self.process.0.try_wait().expect("a status").is_some());
+        let ended = holds_soon(|| self.has_ended());
         assert!(ended, "it did not end:\n{}", self.read("stderr"));
         let files = self.folder.path().read_dir().expect("its folder").flatten();
         let mut recordings: Vec<PathBuf> = files.map(|entry| entry.path()).collect();
@@ -80,12 +84,17 @@ impl Plugin {
             stdout: self.read("stdout"),
             stderr: self.read("stderr"),
             recordings,
-            _folder: self.folder,
+            folder: self.folder,
         }
     }
 }
 
 impl Ended {
+    /// Where it ran.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
     /// What it said of one node, with `-o json`.
     #[track_caller]
     pub fn of(&self, node: &str) -> Run {

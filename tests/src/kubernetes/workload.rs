@@ -41,7 +41,12 @@ impl Kubernetes {
     pub fn pod(&self, node: &Node, name: &str, app: &str) -> Pod {
         let (pods, short) = place("pods", name);
         self.control.must("POST", &pods, &pod_object(short, app, &node.name));
-        let namespace = Namespace::new();
+        self.start_pod(node, name, || {})
+    }
+
+    /// Gives a pod that the API has its network. `before_running` is called before the API is told.
+    pub fn start_pod(&self, node: &Node, name: &str, before_running: impl FnOnce()) -> Pod {
+        let ((_, short), namespace) = (place("pods", name), Namespace::new());
         let result: Value =
             serde_json::from_str(&self.cni("ADD", node, name, &namespace)).expect("a CNI result");
         let address = |ip: &Value| Some(ip["address"].as_str()?.parse::<IpNet>().ok()?.addr());
@@ -49,6 +54,7 @@ impl Kubernetes {
             result["ips"].as_array().into_iter().flatten().filter_map(address).collect();
         namespace.wait_for_link("eth0");
         let tcp = Server::tcp(&namespace, "[::]:8080", short);
+        before_running();
         self.mark_running(name, node, &ips);
         Pod { name: name.into(), ips, tcp, namespace }
     }

@@ -54,6 +54,8 @@ pub struct Sampler {
     /// Whether retried flows are recorded. That is so only while they are a finding, because
     /// otherwise they would be too large a share of the examples.
     wants_retries: bool,
+    /// When a probe last failed. The probes that then succeed tell a bad endpoint from a bad path.
+    probe_failed: Option<Time>,
     last_tick: Time,
     ticks_matter: bool,
 }
@@ -112,8 +114,14 @@ impl Sampler {
         {
             return;
         }
+        let is_probe = flow.probe.is_some();
+        if failed && is_probe {
+            self.probe_failed = Some(self.now);
+        }
+        let is_evidence =
+            is_probe && self.probe_failed.is_some_and(|it| self.now - it < FOLLOWED_FOR);
         let count = self.kinds.entry(kind).or_default();
-        if *count >= if failed { FAILURES } else { 1 } {
+        if *count >= if failed || is_evidence { FAILURES } else { 1 } {
             return;
         }
         *count += 1;

@@ -17,6 +17,8 @@ use kube::{
 };
 use tracer_core::model::{cluster::ClusterState, service::EndpointState};
 
+use super::request::{self, Refusal};
+
 const CONNECT: Duration = Duration::from_secs(2);
 pub const ANSWER: Duration = Duration::from_secs(10);
 const ENDPOINTS_TRIED: usize = 8;
@@ -155,10 +157,11 @@ async fn attempt(mut config: Config) -> Result<(Client, String)> {
 }
 
 pub async fn ping(client: &Client) -> Result<()> {
-    match tokio::time::timeout(ANSWER, client.apiserver_version()).await.context("no answer")? {
-        // A cluster may keep its version to itself.
-        Err(kube::Error::Api(status)) if status.is_forbidden() => Ok(()),
-        result => Ok(result.map(drop)?),
+    let asked = request::perform(client, hyper::Request::get("/version").body(Vec::new())?);
+    match tokio::time::timeout(ANSWER, asked).await.context("no answer")? {
+        // A server that is busy, or that keeps its version to itself, has answered all the same.
+        Err(error) if error.is::<Refusal>() => Ok(()),
+        result => result,
     }
 }
 

@@ -2,6 +2,10 @@
 
 use std::fmt;
 
+use kube::{
+    Resource,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+};
 use serde_json::Value;
 use strum::VariantArray;
 
@@ -19,18 +23,26 @@ pub enum Kind {
     AntreaClusterPolicy,
     AntreaPolicy,
     EgressFirewall,
+    CiliumPolicy,
+    CiliumClusterPolicy,
+    CalicoPolicy,
+    CalicoClusterPolicy,
 }
 
 impl Kind {
-    /// The kinds of policy that only some clusters have. A switch enforces them, and its drops do not
+    /// The kinds of policy that only some clusters have. Neither a switch's drops nor a peer's silence
     /// show that a policy asked for them.
-    pub const OTHER_POLICIES: [Self; 6] = [
+    pub const OTHER_POLICIES: [Self; 10] = [
         Self::AdminPolicy,
         Self::BaselinePolicy,
         Self::ClusterPolicy,
         Self::AntreaClusterPolicy,
         Self::AntreaPolicy,
         Self::EgressFirewall,
+        Self::CiliumPolicy,
+        Self::CiliumClusterPolicy,
+        Self::CalicoPolicy,
+        Self::CalicoClusterPolicy,
     ];
 
     /// Its `apiVersion` and its `kind`.
@@ -50,6 +62,10 @@ impl Kind {
             Self::AntreaClusterPolicy => ("crd.antrea.io/v1beta1", "ClusterNetworkPolicy"),
             Self::AntreaPolicy => ("crd.antrea.io/v1beta1", "NetworkPolicy"),
             Self::EgressFirewall => ("k8s.ovn.org/v1", "EgressFirewall"),
+            Self::CiliumPolicy => ("cilium.io/v2", "CiliumNetworkPolicy"),
+            Self::CiliumClusterPolicy => ("cilium.io/v2", "CiliumClusterwideNetworkPolicy"),
+            Self::CalicoPolicy => ("crd.projectcalico.org/v1", "NetworkPolicy"),
+            Self::CalicoClusterPolicy => ("crd.projectcalico.org/v1", "GlobalNetworkPolicy"),
         }
     }
 
@@ -76,7 +92,13 @@ impl Kind {
         group_of(self.api_version())
     }
 
-    pub fn version(self) -> &'static str {
+    /// The URL path of all its objects.
+    pub fn path(self) -> String {
+        let kind = GroupVersionKind::gvk(self.group(), self.version(), self.name());
+        DynamicObject::url_path(&ApiResource::from_gvk(&kind), None)
+    }
+
+    fn version(self) -> &'static str {
         self.api_version().split_once('/').map_or(self.api_version(), |(_, version)| version)
     }
 

@@ -20,6 +20,7 @@ use super::{
     access::{self, Access, Connection},
     kind::Kind,
     objects::Object,
+    peer_nodes::PeerNodes,
     saved::StateDir,
     store::Store,
     watch::{self, KINDS, WatchEvent},
@@ -35,13 +36,19 @@ const SAVE_EVERY: Duration = Duration::from_secs(30);
 const RETRY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(8)];
 
 /// The first update comes once the state is loaded or given up on, and is whole.
-pub fn follow(access: Access, node: String, folder: Option<StateDir>) -> Result<Receiver<Update>> {
+pub fn follow(
+    access: Access,
+    node: String,
+    folder: Option<StateDir>,
+    peers: Option<PeerNodes>,
+) -> Result<Receiver<Update>> {
     let (updates, receiver) = mpsc::channel();
     background::spawn(move || {
         let last = folder.as_ref().and_then(StateDir::load);
         last.iter().for_each(|(state, _)| access.learn_endpoints(state));
         access.set_endpoints(folder.iter().flat_map(StateDir::api_endpoints).collect());
-        ApiWatcher { access, node, folder, updates, last, last_sent: None, saved: None }.run()
+        ApiWatcher { access, node, folder, peers, updates, last, last_sent: None, saved: None }
+            .run()
     })?;
     Ok(receiver)
 }
@@ -56,6 +63,7 @@ struct ApiWatcher {
     access: Access,
     node: String,
     folder: Option<StateDir>,
+    peers: Option<PeerNodes>,
     updates: Sender<Update>,
     /// The state, and when it was last known to be current.
     last: Option<(ClusterState, SystemTime)>,
@@ -95,7 +103,7 @@ impl ApiWatcher {
     async fn stay_connected(&mut self) -> Result<Infallible> {
         let Connection { client, from } = self.access.connect().await?;
         let others = watch::other_policies(&client).await;
-        let mut events = watch::everything(&client, &self.node, &others);
+        let mut events = watch::everything(&client, &self.node, &others, self.peers.as_ref());
         let wanted = [&KINDS[..], &others].concat();
         let mut cache = WatchCache {
             unlisted: wanted.iter().copied().collect(),
@@ -111,6 +119,11 @@ impl ApiWatcher {
                 None => Some(events.next().await),
             };
             match (next, cache.is_whole()) {
+                (Some(Some(Ok(WatchEvent::Behind(kind)))), _) => {
+                    cache.unlisted.insert(kind);
+                    due = None;
+                    self.report_stale(&format!("{from} is too busy to tell of {kind} objects"));
+                }
                 (Some(next), was_whole) => {
                     cache.apply(next.context("the watches ended")??);
                     let soon = tokio::time::Instant::now() + BATCH * u32::from(was_whole);
@@ -152,6 +165,7 @@ impl ApiWatcher {
             }
         };
         self.save(&state, changed);
+        self.peers.iter().for_each(|peers| peers.want_first(&state, &self.node));
         if self.last_sent.replace(Freshness::Current) == Some(Freshness::Old) {
             tracing::info!(target: crate::output::log::ALWAYS_SHOWN, "cluster state is current again, from {from}");
         }
@@ -204,6 +218,14 @@ impl WatchCache {
                 self.kinds.insert(kind);
                 self.unlisted.remove(&kind);
             }
+            WatchEvent::ListedSome(kind, objects) => {
+                self.relisted |= !self.store.knows(kind);
+                self.store.know(kind);
+                self.store.extend(objects);
+                self.kinds.insert(kind);
+                self.unlisted.remove(&kind);
+            }
+            WatchEvent::Watching(kind) => drop(self.unlisted.remove(&kind)),
             WatchEvent::Denied(kind) => {
                 self.relisted |= self.store.knows(kind);
                 self.store.forget(kind);
@@ -219,7 +241,7 @@ impl WatchCache {
                 self.touch(&object);
                 self.store.remove(&object);
             }
-            WatchEvent::Alive => {}
+            WatchEvent::Alive | WatchEvent::Behind(_) => {}
         }
     }
 

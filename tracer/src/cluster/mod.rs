@@ -3,10 +3,14 @@
 pub mod access;
 mod fields;
 mod file;
+mod follow;
 mod kind;
+mod list;
 mod live;
 mod objects;
+mod peer_nodes;
 mod policies;
+pub mod request;
 mod saved;
 mod store;
 #[cfg(test)]
@@ -30,11 +34,11 @@ use tracer_core::model::{
     service::{API_PORT, Name, Service, ServicePort},
 };
 
-pub use self::watch::list_in_pages;
 use self::{
     access::Access,
     saved::{StateDir, unix_seconds},
 };
+pub use self::{kind::Kind, list::list, peer_nodes::PeerNodes};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 const HOW_TO_MAKE: &str =
@@ -57,6 +61,8 @@ pub enum Update {
 pub struct Source {
     pub file: Option<PathBuf>,
     pub access: Option<Access>,
+    /// Set for a monitor, which does not list all Nodes.
+    pub peer_nodes: Option<PeerNodes>,
     service_cidrs: Vec<IpNet>,
     state_dir: Option<StateDir>,
     /// The file's time and size when it was last read.
@@ -72,7 +78,15 @@ impl Source {
         state_dir: Option<PathBuf>,
     ) -> Result<Self> {
         let state_dir = state_dir.map(StateDir::create).transpose()?;
-        Ok(Self { file, access, service_cidrs, state_dir, version: None, updates: None })
+        Ok(Self {
+            file,
+            access,
+            peer_nodes: None,
+            service_cidrs,
+            state_dir,
+            version: None,
+            updates: None,
+        })
     }
 
     /// Waits for the API, for as long as it takes to load its state or to give up.
@@ -80,7 +94,12 @@ impl Source {
         let state = match (self.file.clone(), self.access.clone()) {
             (Some(path), _) => self.load_file(&path)?,
             (None, Some(access)) => {
-                let updates = live::follow(access, node.into(), self.state_dir.clone())?;
+                let updates = live::follow(
+                    access,
+                    node.into(),
+                    self.state_dir.clone(),
+                    self.peer_nodes.clone(),
+                )?;
                 let first = self.updates.insert(updates).recv().ok();
                 let whole = first.and_then(|first| {
                     if let Update::Whole(state) = first { Some(state) } else { None }

@@ -13,6 +13,10 @@ use super::{fields::Fields, kind::Kind};
 pub fn read(kind: Kind, name: Name, object: Fields<'_>) -> Result<Policy> {
     let (pods, namespaces) = match kind {
         Kind::NetworkPolicy => return network_policy(name, object),
+        Kind::CiliumPolicy | Kind::CalicoPolicy => return Ok(opaque(kind, name, None)),
+        Kind::CiliumClusterPolicy | Kind::CalicoClusterPolicy => {
+            return Ok(opaque(kind, name, Some(Selector::default())));
+        }
         Kind::EgressFirewall => (Selector::default(), None),
         Kind::AntreaPolicy => (antrea_subject(object, "/podSelector")?, None),
         Kind::AntreaClusterPolicy => (
@@ -31,14 +35,23 @@ pub fn read(kind: Kind, name: Name, object: Fields<'_>) -> Result<Policy> {
             object.each(rules).filter_map(|rule| rule.text("/action").or(rule.text("/type")));
         actions.any(|action| matches!(&*action, "Deny" | "Drop" | "Reject"))
     };
-    let resource = format!("{}.{}", kind.name().to_lowercase(), kind.group());
     Ok(Policy {
         name,
         pods,
         ingress: denies("/spec/ingress"),
         egress: denies("/spec/egress"),
-        kind: Some(PolicyKind { resource, namespaces }),
+        kind: Some(PolicyKind { resource: resource(kind), namespaces }),
     })
+}
+
+fn resource(kind: Kind) -> String {
+    format!("{}.{}", kind.name().to_lowercase(), kind.group())
+}
+
+/// A policy of which only the namespaces are read. See [`Policy::is_opaque`].
+fn opaque(kind: Kind, name: Name, namespaces: Option<Selector>) -> Policy {
+    let kind = Some(PolicyKind { resource: resource(kind), namespaces });
+    Policy { name, pods: Selector::default(), ingress: false, egress: false, kind }
 }
 
 /// One selector of an Antrea policy's only subject. One that has several is taken to select all.

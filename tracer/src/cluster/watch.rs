@@ -1,32 +1,32 @@
-//! Lists and watches the kinds that a node needs, and no more of them than it needs.
+//! Chooses what a node lists and watches: the kinds that it needs, and no more of them than it needs.
 
-use std::{fmt::Debug, time::Duration};
+use std::{cell::Cell, rc::Rc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures_util::{
     StreamExt,
     stream::{self, LocalBoxStream},
 };
-use kube::{
-    Api, Client,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
-    runtime::watcher::{self, Event},
-};
-use serde::de::DeserializeOwned;
+use kube::{Client, api::ListParams};
+use serde_json::Value;
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{access, kind::Kind, objects::Object};
+use super::{
+    access,
+    follow::{compact, follow},
+    kind::Kind,
+    list::list,
+    objects::Object,
+    peer_nodes::PeerNodes,
+    request::Refusal,
+};
 use crate::background::jittered;
 
-/// The interval at which Nodes are listed. A watch would wake every agent at every node's
-/// heartbeat.
+/// The interval at which a kind that is not watched is listed. A watch of all Nodes would wake at
+/// every node's heartbeat.
 const RELIST: Duration = Duration::from_secs(600);
-/// The duration of one watch. A watch that died silently is noticed when it should have ended.
-const WATCH_SECONDS: u32 = 120;
-const PING: Duration = Duration::from_secs(15);
-const AFTER_DENIAL: Duration = Duration::from_secs(60);
-/// The number of objects in a page. It is small because each page is held whole, and a Node lists
-/// its images.
-const PAGE: u32 = 200;
+/// The silence after which the server is asked whether it is still there.
+const PING_AFTER: Duration = Duration::from_secs(15);
 
 /// The kinds of which a `Listed` or a `Denied` must come before the state is whole.
 pub const KINDS: [Kind; 6] = [
@@ -41,15 +41,21 @@ pub const KINDS: [Kind; 6] = [
 pub enum WatchEvent {
     /// The complete list of the objects of one kind.
     Listed(Kind, Vec<Object>),
+    /// Some objects of a kind that is read only in part. They are added to those that are known.
+    ListedSome(Kind, Vec<Object>),
     /// The credentials do not allow it, or the cluster has no such kind.
     Denied(Kind),
+    /// The server is too busy to tell of this kind's changes, until `Watching` or `Listed` comes.
+    Behind(Kind),
+    Watching(Kind),
     Applied(Object),
     Deleted(Object),
     /// The API server still answers.
     Alive,
 }
 
-type Stream = LocalBoxStream<'static, Result<WatchEvent>>;
+/// After an error, what was listed can no longer be taken for current.
+pub type Events = LocalBoxStream<'static, Result<WatchEvent>>;
 
 /// The further kinds of policy that the cluster has. Asking for those that it lacks would cost each
 /// node several requests a minute.
@@ -73,134 +79,74 @@ pub async fn other_policies(client: &Client) -> Vec<Kind> {
     tokio::time::timeout(access::ANSWER, find).await.ok().flatten().unwrap_or_default()
 }
 
-/// After an error, what was listed can no longer be taken for current.
-pub fn everything(client: &Client, node: &str, other_policies: &[Kind]) -> Stream {
-    let all = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
-    // The API server's cache has an index for these, and etcd has none.
-    let only = |field: &str| all.clone().fields(&format!("{field}={node}")).any_semantic();
-    let own_node = watch(client, Kind::Node, only("metadata.name")).flat_map(|event| {
+/// With `peers`, only those other Nodes are read. Without it, all are.
+pub fn everything(
+    client: &Client,
+    node: &str,
+    other_policies: &[Kind],
+    peers: Option<&PeerNodes>,
+) -> Events {
+    // The API server's cache has an index for these fields.
+    let only = |kind, field: &str| follow(client, kind, Some(format!("{field}={node}")));
+    let is_only_source = peers.is_some();
+    let own_node = only(Kind::Node, "metadata.name").flat_map(move |event| {
         stream::iter(match event {
+            Ok(WatchEvent::Listed(kind, own)) if is_only_source => {
+                vec![Ok(WatchEvent::ListedSome(kind, own))]
+            }
             Ok(WatchEvent::Listed(_, own)) => {
                 own.into_iter().map(WatchEvent::Applied).map(Ok).collect()
             }
-            Ok(WatchEvent::Denied(_)) => Vec::new(),
+            Ok(WatchEvent::Denied(_) | WatchEvent::Behind(_) | WatchEvent::Watching(_))
+                if !is_only_source =>
+            {
+                Vec::new()
+            }
             event => vec![event],
         })
     });
-    let pinging = client.clone();
-    let streams = [
-        watch(client, Kind::Service, all.clone()),
-        watch(client, Kind::EndpointSlice, all.clone()),
-        watch(client, Kind::NetworkPolicy, all.clone()),
-        watch(client, Kind::Pod, only("spec.nodeName")),
+    let whole = [Kind::Service, Kind::EndpointSlice, Kind::NetworkPolicy];
+    let whole = whole.iter().chain(other_policies).map(|kind| follow(client, *kind, None));
+    let in_part = [
+        only(Kind::Pod, "spec.nodeName"),
         own_node.boxed_local(),
-        slow_list(client, Kind::Node),
-        slow_list(client, Kind::ServiceCIDR),
-        every(PING, move || {
-            let client = pinging.clone();
-            async move { access::ping(&client).await.map(|()| WatchEvent::Alive) }
-        }),
+        peers.map_or_else(|| relist(client, Kind::Node), |peers| peers.events(client)),
+        relist(client, Kind::ServiceCIDR),
     ];
-    let others = other_policies.iter().map(|kind| watch(client, *kind, all.clone()));
-    stream::select_all(streams.into_iter().chain(others)).boxed_local()
+    with_pings(client, stream::select_all(whole.chain(in_part)).boxed_local())
 }
 
-fn api(client: &Client, kind: Kind) -> Api<DynamicObject> {
-    let kind = GroupVersionKind::gvk(kind.group(), kind.version(), kind.name());
-    Api::all_with(client.clone(), &ApiResource::from_gvk(&kind))
-}
-
-fn compact(kind: Kind, object: DynamicObject) -> Option<Object> {
-    let read = serde_json::to_value(object).map_err(Into::into);
-    let read = read.and_then(|value| Object::of_kind(kind, &value));
-    read.inspect_err(|error| tracing::warn!("skipping an object: {error:#}")).ok()
-}
-
-fn is_denial(error: &kube::Error) -> bool {
-    matches!(error, kube::Error::Api(status) if matches!(status.code, 403 | 404))
-}
-
-fn watch(client: &Client, kind: Kind, config: watcher::Config) -> Stream {
-    const EXPIRED: u16 = 410;
-    let start = (client.clone(), config);
-    let events = move || watcher::watcher(api(&start.0, kind), start.1.clone()).boxed_local();
-    let next = move |(mut stream, again): (Option<LocalBoxStream<'static, _>>, _)| async move {
-        let events: &dyn Fn() -> LocalBoxStream<'static, watcher::Result<Event<DynamicObject>>> =
-            &again;
-        let mut listed = Vec::new();
+/// Lists a kind at once, and then now and again.
+fn relist(client: &Client, kind: Kind) -> Events {
+    let next = move |(client, mut pause): (Client, Duration)| async move {
         let event = loop {
-            let Some(open) = &mut stream else {
-                tokio::time::sleep(jittered(AFTER_DENIAL)).await;
-                stream = Some(events());
-                continue;
-            };
-            let event = match open.next().await? {
-                Ok(Event::Init) => None,
-                Ok(Event::InitApply(object)) => {
-                    listed.extend(compact(kind, object));
-                    continue;
+            sleep(pause).await;
+            let keep = move |object: Value| compact(kind, &object);
+            match list(&client, kind, ListParams::default(), keep).await.map_err(|it| it.downcast())
+            {
+                Ok(listed) => break Ok(WatchEvent::Listed(kind, listed.items)),
+                Err(Ok(Refusal::Busy(wait))) => pause = wait,
+                Err(Ok(Refusal::Denied(_) | Refusal::Expired)) => {
+                    break Ok(WatchEvent::Denied(kind));
                 }
-                Ok(Event::InitDone) => Some(WatchEvent::Listed(kind, std::mem::take(&mut listed))),
-                Ok(Event::Apply(object)) => compact(kind, object).map(WatchEvent::Applied),
-                Ok(Event::Delete(object)) => compact(kind, object).map(WatchEvent::Deleted),
-                // The watcher lists again by itself.
-                Err(watcher::Error::WatchError(status)) if status.code == EXPIRED => None,
-                Err(
-                    watcher::Error::InitialListFailed(error)
-                    | watcher::Error::WatchStartFailed(error),
-                ) if is_denial(&error) => {
-                    stream = None;
-                    Some(WatchEvent::Denied(kind))
-                }
-                Err(error) => break Err(error.into()),
-            };
-            listed.clear();
-            if let Some(event) = event {
-                break Ok(event);
+                Err(Err(error)) => break Err(error),
             }
         };
-        Some((event, (stream, again)))
+        Some((event, (client, jittered(RELIST))))
     };
-    stream::unfold((Some(events()), events), next).boxed_local()
+    stream::unfold((client.clone(), Duration::ZERO), next).boxed_local()
 }
 
-fn slow_list(client: &Client, kind: Kind) -> Stream {
-    let api = api(client, kind);
-    every(RELIST, move || list(api.clone(), kind))
-}
-
-async fn list(api: Api<DynamicObject>, kind: Kind) -> Result<WatchEvent> {
-    match list_in_pages(&api, ListParams::default(), |object| compact(kind, object)).await {
-        Err(error) if error.downcast_ref().is_some_and(is_denial) => Ok(WatchEvent::Denied(kind)),
-        listed => Ok(WatchEvent::Listed(kind, listed?)),
-    }
-}
-
-/// What `keep` makes of each object.
-pub async fn list_in_pages<K: Clone + DeserializeOwned + Debug, T>(
-    api: &Api<K>,
-    wanted: ListParams,
-    keep: impl Fn(K) -> Option<T>,
-) -> Result<Vec<T>> {
-    let (mut kept, mut page) = (Vec::new(), wanted.limit(PAGE));
-    loop {
-        let list = tokio::time::timeout(6 * access::ANSWER, api.list(&page))
-            .await
-            .context("no answer")??;
-        kept.extend(list.items.into_iter().filter_map(&keep));
-        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-        if page.continue_token.is_none() {
-            return Ok(kept);
+/// Asks a silent server whether it is there. A large cluster is never silent, and so costs no pings.
+fn with_pings(client: &Client, events: Events) -> Events {
+    let due = Rc::new(Cell::new(Instant::now() + PING_AFTER));
+    let next = |(client, due): (Client, Rc<Cell<Instant>>)| async move {
+        while Instant::now() < due.get() {
+            sleep_until(due.get()).await;
         }
-    }
-}
-
-/// At once, and then after each `period` or a little more.
-fn every<F: Future<Output = Result<WatchEvent>> + 'static>(
-    period: Duration,
-    mut work: impl FnMut() -> F + 'static,
-) -> Stream {
-    let pauses =
-        std::iter::once(Duration::ZERO).chain(std::iter::repeat_with(move || jittered(period)));
-    stream::iter(pauses).then(tokio::time::sleep).then(move |()| work()).boxed_local()
+        Some((access::ping(&client).await.map(|()| WatchEvent::Alive), (client, due)))
+    };
+    let pings = stream::unfold((client.clone(), due.clone()), next);
+    let all = stream::select(events, pings);
+    all.inspect(move |_| due.set(Instant::now() + jittered(PING_AFTER))).boxed_local()
 }

@@ -1,5 +1,6 @@
 //! The command line: a file for each subcommand, and wiring only.
 
+mod baseline;
 mod check;
 mod doctor;
 mod manual;
@@ -89,6 +90,12 @@ impl Exit {
     fn by_findings(verdict: &Verdict) -> Self {
         let has_cause = verdict.findings.iter().any(|finding| finding.cause != Cause::Unexplained);
         if has_cause { Self::Fault } else { Self::by_status(verdict.status) }
+    }
+
+    /// The status of a run that has a baseline. What has ceased to work is a fault, whatever its scope.
+    fn by_baseline(verdict: &Verdict) -> Option<Self> {
+        let has_regressed = !verdict.baseline.as_ref()?.regressed.is_empty();
+        Some(if has_regressed { Self::Fault } else { Self::by_status(verdict.status) })
     }
 
     /// The status of a run for which only the node's own faults count.

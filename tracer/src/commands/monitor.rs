@@ -66,6 +66,9 @@ pub struct Monitor {
     /// Send no probes; an idle node is then unknown
     #[arg(long, conflicts_with = "probe_interval")]
     no_probe: bool,
+    /// Do not probe endpoints on other nodes, a few nodes at a time
+    #[arg(long)]
+    no_peers: bool,
     /// Do not compare the node's Service rules with the cluster's
     #[arg(long)]
     no_audit: bool,
@@ -118,8 +121,9 @@ impl Monitor {
                 access.context("--publish needs the API: run it in a pod, or pass --kubeconfig")?;
             daemon.publisher = Some(Publisher::start(access, node.run().node.clone())?);
         }
-        let probing = (!self.no_probe)
-            .then(|| Probing::new(&node, self.probes.options(), Rounds::Every(interval)));
+        let probing = (!self.no_probe).then(|| {
+            Probing::new(&node, self.probes.options(!self.no_peers), Rounds::Every(interval))
+        });
         let auditing = (!self.no_audit).then(|| Auditing::start(&node)).transpose()?;
         let recorder = folder.map(Recorder::in_folder);
         let printer = Printer::new(self.output);

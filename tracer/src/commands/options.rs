@@ -25,7 +25,7 @@ use tracer_core::model::{
 use super::{names, thresholds::threshold};
 use crate::{
     capture::{self, TcMode},
-    cluster::{self, access::Access},
+    cluster::{self, PeerNodes, access::Access},
     host::{cgroups, cni, netns},
     output::{Format, Printer},
     probe::ProbeOptions,
@@ -204,6 +204,7 @@ impl NodeOptions {
         let access = self.api.access().await?;
         let mut source =
             cluster::Source::new(self.cluster, access, self.service_cidr, self.state_dir)?;
+        source.peer_nodes = mode.is_monitor().then(PeerNodes::default);
         let cluster = Cluster::new(source.load(&node)?);
         let mut filter = flows.filter()?;
         names::resolve(&mut filter, &cluster)?;
@@ -276,11 +277,12 @@ pub struct ProbeFlags {
 }
 
 impl ProbeFlags {
-    pub fn options(self) -> ProbeOptions {
+    pub fn options(self, peers: bool) -> ProbeOptions {
         let api = format!("kubernetes.default.svc.{}", self.cluster_domain);
         ProbeOptions {
             dns_names: std::iter::once(api).chain(self.dns_name).collect(),
             rate: self.rate,
+            peers,
         }
     }
 }

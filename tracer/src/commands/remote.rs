@@ -17,7 +17,7 @@ use nix::{
 };
 
 use super::{Exit, options::duration};
-use crate::run::CALLER_RENEWS_STATE;
+use crate::{record::Recording, run::CALLER_RENEWS_STATE};
 
 #[derive(clap::Subcommand)]
 pub enum Remote {
@@ -32,6 +32,12 @@ pub enum Remote {
     Replace { file: PathBuf },
     /// Copy a file to stdout
     Get { file: PathBuf },
+    /// Copy the files with the last part of a flight recording to 1.vtr, 2.vtr and so on, and print their number
+    Collect {
+        folder: PathBuf,
+        #[arg(value_parser = duration)]
+        last: Duration,
+    },
     /// Run viptrace, interrupt it when stdin ends, and give its exit status as stderr's last line
     Run {
         #[arg(last = true)]
@@ -57,6 +63,7 @@ impl Remote {
                     .and_then(|_| io::stdout().flush())
                     .with_context(|| format!("cannot read {}", file.display()))?;
             }
+            Self::Collect { folder, last } => writeln!(io::stdout(), "{}", collect(folder, last)?)?,
             // `kubectl exec` exits with 1 when it fails itself, which would read as a fault.
             Self::Run { arguments } => {
                 crate::output::to_stderr(&format!("exit status {}", supervise(&arguments).await?))
@@ -64,6 +71,17 @@ impl Remote {
         }
         Ok(Exit::Healthy)
     }
+}
+
+/// The monitor goes on writing and removing its files, so the report and the caller get copies.
+fn collect(folder: PathBuf, last: Duration) -> Result<usize> {
+    let recordings = Recording::last(Recording::find(&[folder])?, last)?;
+    let files = recordings.iter().flat_map(|(recording, start)| recording.files_since(*start));
+    let copy = |(at, file): (usize, &Path)| {
+        let copied = std::fs::copy(file, format!("{}.vtr", at + 1));
+        copied.with_context(|| format!("cannot copy {}", file.display()))
+    };
+    Ok(files.enumerate().map(copy).collect::<Result<Vec<u64>>>()?.len())
 }
 
 fn replace(file: &Path) -> Result<()> {

@@ -4,7 +4,7 @@ use std::{
     io::{self, BufWriter, IsTerminal},
     path::PathBuf,
     sync::Arc,
-    time::UNIX_EPOCH,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::{Result, ensure};
@@ -19,7 +19,12 @@ use tracer_core::{
     },
 };
 
-use super::{Exit, names, options::FilterOptions};
+use super::{
+    Exit,
+    baseline::Baselines,
+    names,
+    options::{FilterOptions, duration},
+};
 use crate::{
     output::{
         Format, Printer,
@@ -49,7 +54,10 @@ Examples:
   viptrace report n1.vtr n2.vtr -o html > report.html
 
   # Read the last part of a flight recording
-  viptrace report /var/lib/viptrace/recordings --since 2026-01-31T09:30:00Z";
+  viptrace report /var/lib/viptrace/recordings --last 30m
+
+  # List what has ceased to work
+  viptrace report after.vtr --baseline before.vtr";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -63,9 +71,15 @@ pub struct Report {
     /// Only flows that began after this: a time into the run, such as 30s, or a UTC time
     #[arg(long, value_name = "TIME", value_parser = moment)]
     since: Option<Moment>,
+    /// Only flows that began this long before the recording's end, or later
+    #[arg(long, value_name = "D", value_parser = duration, conflicts_with = "since")]
+    last: Option<Duration>,
     /// Only flows that began before this
     #[arg(long, value_name = "TIME", value_parser = moment)]
     until: Option<Moment>,
+    /// Compare with this earlier recording, and exit with 1 if anything that worked then fails now
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
     #[command(flatten)]
     flows: FilterOptions,
 }
@@ -88,7 +102,8 @@ fn moment(text: &str) -> Result<Moment, &'static str> {
 struct Replays {
     recordings: Vec<Recording>,
     traffic: Vec<Arc<NodeTraffic>>,
-    view: View,
+    /// One for each recording.
+    views: Vec<View>,
 }
 
 impl Report {
@@ -131,11 +146,19 @@ impl Report {
             },
         }
         printer.finish()?;
-        Ok(verdicts.iter().map(Exit::by_findings).min().unwrap_or(Exit::NoEvidence))
+        let exit = |it| Exit::by_baseline(it).unwrap_or_else(|| Exit::by_findings(it));
+        Ok(verdicts.iter().map(exit).min().unwrap_or(Exit::NoEvidence))
     }
 
     fn prepare(&self) -> Result<Replays> {
-        let recordings = Recording::find(&self.files)?;
+        let found = Recording::find(&self.files)?;
+        let (recordings, starts): (Vec<_>, Vec<_>) = match self.last {
+            Some(length) => (Recording::last(found, length)?.into_iter())
+                .map(|(recording, start)| (recording, Some(Moment::SinceEpoch(start))))
+                .unzip(),
+            None => found.into_iter().map(|recording| (recording, self.since)).unzip(),
+        };
+        let baselines = self.baseline.as_deref().map(Baselines::read).transpose()?;
         // A name need be known to only one of the recordings.
         let mut resolved = Err(anyhow::anyhow!("no recording"));
         for recording in &recordings {
@@ -147,9 +170,15 @@ impl Report {
             filter: resolved?,
             ignore: self.flows.ignored(),
             thresholds: self.flows.thresholds(),
-            since: self.since,
             until: self.until,
+            ..View::default()
         };
+        let view_of = |(recording, since): (&Recording, _)| {
+            let baseline =
+                baselines.as_ref().map(|all| all.of(&recording.run().node)).transpose()?;
+            Ok(View { since, baseline, ..view.clone() })
+        };
+        let views = recordings.iter().zip(starts).map(view_of).collect::<Result<_>>()?;
         let first_pass = |recording| {
             let mut engine = Engine::first_pass();
             replay(recording, &mut engine, false, |_| Ok(()))
@@ -160,7 +189,7 @@ impl Report {
             .filter(|_| recordings.len() > 1)
             .map(first_pass)
             .collect::<Result<_>>()?;
-        Ok(Replays { recordings, traffic, view })
+        Ok(Replays { recordings, traffic, views })
     }
 }
 
@@ -174,7 +203,7 @@ impl Replays {
         for (at, recording) in self.recordings.iter().enumerate() {
             let peers =
                 self.traffic.get(at).map(|own| Peers::of(own, &self.traffic)).unwrap_or_default();
-            let mut engine = Engine::replaying(self.view.clone(), peers, next_id);
+            let mut engine = Engine::replaying(self.views[at].clone(), peers, next_id);
             if self.traffic.iter().any(|node| node.was_too_long_to_join()) {
                 engine.handle(Observation::Blind(
                     "other nodes' hops of later flows: their recordings hold too many to join"

@@ -1,14 +1,26 @@
 //! `viptrace status`
 
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, bail};
+use kube::api::ListParams;
+use tracer_fleet::{Fleet, NodeObject, NodeResult};
 
 use super::{
     Exit,
     options::{ApiOptions, duration},
 };
-use crate::output::{Format, Printer, fleet::Fleet, publish};
+use crate::{
+    cluster::{
+        self, Kind,
+        access::{self, Access},
+        request,
+    },
+    output::{Format, Printer},
+};
+
+/// The longest wait for a server that has too many requests.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -38,22 +50,34 @@ impl Status {
     pub async fn run(self) -> Result<Exit> {
         let access = self.api.access().await?;
         let access = access.context("no cluster to ask: pass --kubeconfig, or set KUBECONFIG")?;
-        let fleet = Fleet::new(
-            publish::read_all(&access, self.selector.as_deref()).await?,
-            self.stale_after,
-        );
+        let fleet = Fleet::new(read_all(&access, self.selector, self.stale_after).await?);
         let mut printer = Printer::new(self.output);
-        fleet.comparisons.iter().for_each(|comparison| printer.line(comparison));
-        fleet.rows.iter().for_each(|row| printer.line(row));
+        fleet.lines().for_each(|line| printer.line(&line));
         if self.output == Format::Text {
             printer.write(&fleet.text());
         }
         printer.finish()?;
-        Ok(fleet
-            .rows
-            .iter()
-            .map(|row| Exit::by_status(row.status))
-            .min()
-            .unwrap_or(Exit::NoEvidence))
+        Ok(Exit::by_status(fleet.status()))
+    }
+}
+
+/// What was last published on each Node that has these labels.
+async fn read_all(
+    access: &Access,
+    label_selector: Option<String>,
+    stale_after: Duration,
+) -> Result<Vec<NodeResult>> {
+    let reach = |error| anyhow!("cannot reach the API server: {}", access::reason(&error));
+    let client = access.connect().await.map_err(reach)?.client;
+    let (wanted, began) = (ListParams { label_selector, ..ListParams::default() }, Instant::now());
+    loop {
+        let read = move |node: NodeObject| Some(node.published(SystemTime::now(), stale_after));
+        match cluster::list(&client, Kind::Node, wanted.clone(), read).await {
+            Ok(listed) => return Ok(listed.items),
+            Err(error) => match request::wait_asked_by(&error) {
+                Some(wait) if began.elapsed() + wait < PATIENCE => tokio::time::sleep(wait).await,
+                _ => bail!("cannot list Nodes: {}", access::reason(&error)),
+            },
+        }
     }
 }

@@ -48,11 +48,13 @@ impl Trace {
     pub async fn run(self) -> Result<Exit> {
         let node =
             self.node.open(&self.flows, self.count, self.output.snaplen(), Mode::Trace).await?;
-        let probing = self.probe.then(|| Probing::new(&node, self.probes.options(), Rounds::One));
+        let probing =
+            self.probe.then(|| Probing::new(&node, self.probes.options(false), Rounds::One));
         let until = Until {
             duration: self.duration,
             count: self.count,
             probes_done: self.duration.is_none(),
+            must_finish: false,
         };
         Ok(Exit::by_findings(&self.output.session(node, probing)?.run(until).await?))
     }

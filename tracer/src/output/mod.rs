@@ -1,14 +1,12 @@
 //! Shows flows and verdicts. Results go to stdout, and everything else to stderr.
 
-pub mod condition;
-pub mod fleet;
+mod gate;
 pub mod html;
 pub mod http;
 mod live;
 pub mod log;
 mod measures;
 pub mod metrics;
-mod page;
 pub mod pcapng;
 pub mod publish;
 mod text;
@@ -21,9 +19,9 @@ use std::{
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 pub use live::LivePrinter;
-pub use page::{Page, printable};
 use serde::Serialize;
 use tracer_core::model::report::{FindingChange, FlowReport, Start, Transition, Verdict};
+pub use tracer_fleet::{Page, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Format {

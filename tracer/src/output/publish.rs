@@ -1,16 +1,17 @@
-//! The Node condition and the Events that a monitor writes, and that `status` reads.
+//! The Node condition and the Events that a monitor writes.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use k8s_openapi::{
-    api::core::v1::{Event, EventSource, Node, NodeCondition, ObjectReference},
+    api::core::v1::{Event, EventSource, NodeCondition, ObjectReference},
     apimachinery::pkg::apis::meta::v1::Time,
     jiff::Timestamp,
 };
 use kube::{
-    Api,
-    api::{ListParams, ObjectMeta, Patch, PatchParams, PostParams},
+    Client,
+    api::{ObjectMeta, Patch, PatchParams, PostParams},
+    core::Request,
 };
 use serde_json::json;
 use tokio::{
@@ -18,24 +19,28 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tracer_core::model::report::Verdict;
+use tracer_fleet::{CONDITION, VerdictSummary};
 
-use super::condition::{CONDITION, PublishedStatus, VerdictSummary};
 use crate::{
     background::{self, jittered},
     cluster::{
+        Kind,
         access::{self, Access},
-        list_in_pages,
+        request::{self, Refusal},
     },
 };
 
-/// The interval between heartbeats. It is long because each write wakes everything that watches
-/// Nodes.
-const HEARTBEAT: Duration = Duration::from_secs(80);
+/// The interval between heartbeats, and the jitter that is added to it. It is long because each write
+/// wakes everything that watches Nodes, and it ends before the 90 s after which an idle connection does.
+const HEARTBEAT: Duration = Duration::from_secs(76);
+const JITTER: Duration = Duration::from_secs(10);
 const BETWEEN_WRITES: Duration = Duration::from_secs(2);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
-/// Writes between two heartbeats that only name further Services that work.
+/// Writes between two heartbeats that only name further Services or peers that work.
 const MINOR_WRITES: u32 = 2;
 const LAST_WORD: Duration = Duration::from_secs(5);
+/// A Node's Events live in the default namespace.
+const EVENTS: &str = "/api/v1/namespaces/default/events";
 
 pub struct Publisher {
     latest: watch::Sender<VerdictSummary>,
@@ -46,7 +51,8 @@ impl Publisher {
     pub fn start(access: Access, node: String) -> Result<Self> {
         let (latest, digests) = watch::channel(VerdictSummary::stopped());
         let (end, ended) = oneshot::channel();
-        let writer = Writer { access, node, written: None, minor_writes: 0, failing: false };
+        let writer =
+            Writer { access, node, client: None, written: None, minor_writes: 0, failing: false };
         background::spawn(move || async move {
             writer.run(digests).await;
             let _ = end.send(());
@@ -55,7 +61,7 @@ impl Publisher {
     }
 
     pub fn offer(&self, verdict: &Verdict) {
-        self.latest.send_replace(VerdictSummary::of(verdict));
+        self.latest.send_replace(VerdictSummary::brief(verdict));
     }
 
     /// A monitor that has stopped sees nothing, and must not leave the node marked healthy.
@@ -74,7 +80,8 @@ struct Written {
 struct Writer {
     access: Access,
     node: String,
-
+    /// The connection of the last write.
+    client: Option<Client>,
     written: Option<Written>,
     minor_writes: u32,
     failing: bool,
@@ -87,16 +94,15 @@ impl Writer {
         while digests.changed().await.is_ok() {
             let verdict_summary = digests.borrow_and_update().clone();
             if Instant::now() >= not_before && self.is_due(&verdict_summary) {
-                let pause = if self.write(verdict_summary).await {
-                    BETWEEN_WRITES
-                } else {
-                    jittered(AFTER_FAILURE)
+                let pause = match self.write(verdict_summary).await {
+                    Ok(()) => BETWEEN_WRITES,
+                    Err(asked) => asked.max(jittered(AFTER_FAILURE)),
                 };
                 not_before = Instant::now() + pause;
             }
         }
-        while !self.write(VerdictSummary::stopped()).await {
-            sleep(BETWEEN_WRITES).await;
+        while let Err(asked) = self.write(VerdictSummary::stopped()).await {
+            sleep(asked.max(BETWEEN_WRITES)).await;
         }
     }
 
@@ -109,15 +115,18 @@ impl Writer {
         if verdict_summary.differs_from(&last.verdict_summary) {
             return true;
         }
-        let minor = self.minor_writes < MINOR_WRITES
-            && !verdict_summary.works.is_subset(&last.verdict_summary.works);
+        let minor =
+            self.minor_writes < MINOR_WRITES && verdict_summary.adds_to(&last.verdict_summary);
         self.minor_writes += u32::from(minor);
         minor
     }
 
-    /// Whether it worked. A failure is logged once, and not at each new try.
-    async fn write(&mut self, verdict_summary: VerdictSummary) -> bool {
+    /// A failure gives the wait that the server asked for. It is logged once, and not at each new try.
+    async fn write(&mut self, verdict_summary: VerdictSummary) -> Result<(), Duration> {
         let result = self.try_write(verdict_summary).await;
+        if result.as_ref().is_err_and(|error| !error.is::<Refusal>()) {
+            self.client = None;
+        }
         match (&result, std::mem::replace(&mut self.failing, result.is_err())) {
             (Err(error), false) => {
                 tracing::warn!("cannot publish the verdict: {}", access::reason(error))
@@ -127,17 +136,21 @@ impl Writer {
             }
             _ => {}
         }
-        result.is_ok()
+        result.map_err(|error| request::wait_asked_by(&error).unwrap_or_default())
     }
 
     async fn try_write(&mut self, verdict_summary: VerdictSummary) -> Result<()> {
-        // An old connection may have gone dead with the very fault that is to be published.
-        let client = self.access.connect().await?.client;
-        let now = Timestamp::now();
         let same = self
             .written
             .as_ref()
             .filter(|last| last.verdict_summary.status == verdict_summary.status);
+        // An old connection may have gone dead with the very fault that is to be published.
+        let client = match self.client.take().filter(|_| same.is_some() || self.failing) {
+            Some(client) => client,
+            None => self.access.connect().await?.client,
+        };
+        self.client = Some(client.clone());
+        let now = Timestamp::now();
         let since = same.map_or(now, |last| last.since);
         let condition = NodeCondition {
             type_: CONDITION.into(),
@@ -149,27 +162,22 @@ impl Writer {
         };
         // A strategic merge leaves the kubelet's conditions alone.
         let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
-        let (nodes, options) = (Api::<Node>::all(client.clone()), PatchParams::default());
-        timeout(access::ANSWER, nodes.patch_status(&self.node, &options, &patch))
-            .await
-            .context("no answer")??;
+        let (nodes, options) = (Request::new(Kind::Node.path()), PatchParams::default());
+        let patch = nodes.patch_subresource("status", &self.node, &options, &patch)?;
+        timeout(access::ANSWER, request::perform(&client, patch)).await.context("no answer")??;
         if verdict_summary
             .is_an_event_after(self.written.as_ref().map(|last| &last.verdict_summary))
         {
-            let events = Api::<Event>::namespaced(client.clone(), "default");
-            let created = timeout(
-                access::ANSWER,
-                events.create(&PostParams::default(), &self.event(&verdict_summary, now)),
-            )
-            .await;
-            if let Err(error) = created.context("no answer").and_then(|created| Ok(created?)) {
+            let event = serde_json::to_vec(&self.event(&verdict_summary, now))?;
+            let create = Request::new(EVENTS).create(&PostParams::default(), event)?;
+            if let Err(error) = request::perform(&client, create).await {
                 tracing::warn!("cannot publish an Event: {}", access::reason(&error));
             }
         }
         self.written = Some(Written {
             verdict_summary,
             since,
-            next_heartbeat: Instant::now() + jittered(HEARTBEAT),
+            next_heartbeat: Instant::now() + HEARTBEAT + JITTER.mul_f64(fastrand::f64()),
         });
 
         Ok(())
@@ -201,32 +209,5 @@ impl Writer {
             last_timestamp: Some(Time(now)),
             ..Event::default()
         }
-    }
-}
-
-/// What was last published on each Node that has these labels.
-pub async fn read_all(access: &Access, labels: Option<&str>) -> Result<Vec<PublishedStatus>> {
-    let reach = |error| anyhow::anyhow!("cannot reach the API server: {}", access::reason(&error));
-    let nodes = Api::<Node>::all(access.connect().await.map_err(reach)?.client);
-    let wanted = ListParams { label_selector: labels.map(Into::into), ..ListParams::default() };
-    let published = list_in_pages(&nodes, wanted, |node| Some(read(node))).await;
-    published.map_err(|error| anyhow::anyhow!("cannot list Nodes: {}", access::reason(&error)))
-}
-
-fn read(node: Node) -> PublishedStatus {
-    let conditions = node.status.and_then(|status| status.conditions).unwrap_or_default();
-    let find = |wanted: &str| conditions.iter().find(|condition| condition.type_ == wanted);
-    let ours = find(CONDITION);
-    let age = |time: &Option<Time>| {
-        Some(Timestamp::now().duration_since(time.as_ref()?.0).try_into().unwrap_or_default())
-    };
-    let text = |text: &Option<String>| text.clone().unwrap_or_default();
-    PublishedStatus {
-        node: text(&node.metadata.name),
-        verdict_summary: ours
-            .map(|ours| VerdictSummary::parse(&text(&ours.reason), &text(&ours.message))),
-        age: ours.and_then(|ours| age(&ours.last_heartbeat_time)),
-        lasted: ours.and_then(|ours| age(&ours.last_transition_time)),
-        kubelet_unreachable: find("Ready").is_some_and(|ready| ready.status == "Unknown"),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use anstyle::{AnsiColor, Style};
+use anstyle::AnsiColor;
 use itertools::Itertools;
 use tracer_core::model::{
     cause::Scope,
@@ -13,7 +13,9 @@ use tracer_core::model::{
     },
 };
 
-use super::{Page, measures};
+use tracer_fleet::{coloured, status_style};
+
+use super::{Page, gate, measures};
 
 /// Causes shown with their hops and evidence. Further ones get their sentence and next step.
 const DETAILED: usize = 2;
@@ -23,18 +25,6 @@ const HOP_LINES: usize = 8;
 const TARGET_LINES: usize = 6;
 const NAMES: usize = 24;
 const NOTE_LETTERS: usize = 300;
-
-fn coloured(colour: AnsiColor) -> Style {
-    colour.on_default().bold()
-}
-
-pub(super) fn status_style(status: Status) -> Style {
-    coloured(match status {
-        Status::Broken => AnsiColor::Red,
-        Status::Degraded | Status::Unknown => AnsiColor::Yellow,
-        Status::Healthy => AnsiColor::Green,
-    })
-}
 
 pub(super) fn nanos(ns: u64) -> Brief {
     Brief(Duration::from_nanos(ns))
@@ -56,6 +46,7 @@ pub fn verdict(verdict: &Verdict) -> String {
     page.gap();
     measures::tables(&mut page, verdict);
     page.gap();
+    gate::lines(&mut page, verdict);
     if verdict.retried.flows > 0 {
         let causes = verdict
             .retried

@@ -1,5 +1,6 @@
 //! Probes: real connections from a pod's network namespace or the host's.
 
+mod peers;
 mod plan;
 mod schedule;
 mod sender;
@@ -16,6 +17,8 @@ use tracer_core::model::net::{NetnsId, ProbeId, Protocol};
 pub enum Payload {
     /// A handshake, reset before the server can accept it.
     Handshake,
+    /// The same, marked by its TTL as a test of the path to another node.
+    PeerHandshake,
     /// An A and an AAAA query for a name, together.
     Lookup(String),
     Datagram,
@@ -23,7 +26,10 @@ pub enum Payload {
 
 impl Payload {
     pub fn proto(&self) -> Protocol {
-        if *self == Self::Handshake { Protocol::Tcp } else { Protocol::Udp }
+        match self {
+            Self::Handshake | Self::PeerHandshake => Protocol::Tcp,
+            Self::Lookup(_) | Self::Datagram => Protocol::Udp,
+        }
     }
 }
 

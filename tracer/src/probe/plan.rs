@@ -1,9 +1,10 @@
 //! Chooses what to probe, and from where.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Result, bail, ensure};
@@ -18,7 +19,10 @@ use tracer_core::model::{
     service::{API_PORT, EndpointState, Name, Service},
 };
 
-use super::Payload;
+use super::{
+    Payload,
+    peers::{Choice, PeerPlan},
+};
 
 /// What the user asked for, besides the filter.
 #[derive(Clone, Debug)]
@@ -27,6 +31,8 @@ pub struct ProbeOptions {
     pub dns_names: Vec<String>,
     /// Probes a second.
     pub rate: u32,
+    /// Whether to test the paths to other nodes too.
+    pub peers: bool,
 }
 
 /// One address to probe, and the namespace to probe it from.
@@ -45,6 +51,10 @@ pub struct Plan {
     pub every_backend: bool,
     /// The Services and clients that are not probed, as sentences.
     pub untested: Vec<String>,
+    /// The targets that stand for other nodes, each with its node.
+    pub peer_endpoints: BTreeMap<SocketAddr, String>,
+    /// The peers whose Node has to be read before they can be probed.
+    pub unknown_peers: Vec<String>,
 }
 
 /// What is known of the node and the cluster when a round of probes is planned.
@@ -65,6 +75,8 @@ pub struct MonitorProbes {
     pub retry: Vec<SocketAddr>,
     /// The pods that were there a round ago. A newer one may be half set up.
     pub settled: BTreeSet<NetnsId>,
+    /// The peers that did not answer, which are probed out of turn.
+    pub failing_peers: BTreeSet<String>,
 }
 
 impl Plan {
@@ -109,11 +121,42 @@ impl Plan {
             };
             targets.extend(from.cartesian_product(payloads).map(target));
         }
-        Ok(Self {
+        let mut plan = Self {
             targets,
             every_backend: planner.filter.to.is_some(),
             untested: untested.into_iter().unique().collect(),
-        })
+            peer_endpoints: BTreeMap::new(),
+            unknown_peers: Vec::new(),
+        };
+        if options.peers {
+            plan.add_peers(planner, &sources);
+        }
+        Ok(plan)
+    }
+
+    /// Each peer is probed from one source: a pod, unless a proxy or a policy may stand in its way.
+    fn add_peers(&mut self, planner: &Planner<'_>, sources: &[(Family, NetnsId)]) {
+        let sources = sources.iter().filter(|(_, netns)| planner.may_call_any_pod(*netns));
+        let sources: BTreeMap<Family, NetnsId> = sources.rev().copied().collect();
+        let choice = planner.monitor.map_or(Choice::All, |monitor| Choice::InTurn {
+            time: Duration::from_nanos(crate::host::wall_clock()),
+            failing: &monitor.failing_peers,
+        });
+        let families = sources.keys().copied().collect_vec();
+        let peers = PeerPlan::new(planner.cluster, planner.node, &families, &choice);
+        for (node, mut endpoints) in peers.endpoints {
+            let dst = endpoints.remove(0);
+            let netns = sources[&Family::of(dst.ip())];
+            self.targets.push(ProbeTarget {
+                netns,
+                dst,
+                payload: Payload::PeerHandshake,
+                backends: endpoints,
+            });
+            self.peer_endpoints.insert(dst, node);
+        }
+        self.untested.extend(peers.untested);
+        self.unknown_peers = peers.unknown;
     }
 }
 
@@ -340,6 +383,14 @@ impl Planner<'_> {
             .into_iter()
             .chain(from_host.then_some(self.netns))
             .collect()
+    }
+
+    fn may_call_any_pod(&self, netns: NetnsId) -> bool {
+        let Some(network) = self.host.pod_in(netns) else { return true };
+        let pod = network.addresses.iter().find_map(|ip| self.cluster.pod_with(*ip));
+        let is_guarded = |pod: &Pod| self.cluster.policies_of(pod).any(|policy| policy.is_opaque());
+        !self.drawbacks(network, pod.map(|pod| &**pod))[..3].contains(&true)
+            && !pod.is_some_and(|pod| is_guarded(pod))
     }
 
     /// What would make a pod's probes say less about the node, the worst first. A monitor

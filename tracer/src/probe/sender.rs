@@ -14,7 +14,7 @@ use tokio::{
     sync::mpsc::{self, UnboundedSender},
 };
 use tracer_core::model::{
-    net::SocketId,
+    net::{PEER_PROBE_TTL, Protocol, SocketId},
     observation::{Observation, Probe, ProbeResult},
 };
 
@@ -71,10 +71,15 @@ fn open(
     namespaces: &Namespaces,
     announce: impl Fn(SocketId) -> anyhow::Result<()>,
 ) -> anyhow::Result<(Socket, SocketId)> {
-    let kind = if request.payload == Payload::Handshake { Type::STREAM } else { Type::DGRAM };
+    let kind = if request.payload.proto() == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
     let domain = Domain::for_address(request.dst);
     let socket =
         namespaces.enter(request.netns, || Socket::new(domain, kind.nonblocking(), None))?;
+    match (&request.payload, request.dst.is_ipv4()) {
+        (Payload::PeerHandshake, true) => socket.set_ttl_v4(PEER_PROBE_TTL.into())?,
+        (Payload::PeerHandshake, false) => socket.set_unicast_hops_v6(PEER_PROBE_TTL.into())?,
+        _ => {}
+    }
     let cookie = SocketId(socket.cookie()?);
     announce(cookie).map(|()| (socket, cookie))
 }
@@ -107,7 +112,7 @@ async fn send(
 
 async fn exchange(socket: Socket, request: &Request) -> io::Result<()> {
     let datagrams = match &request.payload {
-        Payload::Handshake => {
+        Payload::Handshake | Payload::PeerHandshake => {
             socket.set_tcp_quickack(false)?;
             socket.set_linger(Some(Duration::ZERO))?;
             let stream = TcpSocket::from_std_stream(socket.into()).connect(request.dst).await?;

@@ -1,10 +1,12 @@
 //! Sorts files and folders into runs, and reads each run's files as one.
 
 use std::{
+    collections::BTreeMap,
     fmt,
     fs::{self, File},
     io::{self, BufReader, Read},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -81,6 +83,45 @@ impl Recording {
 
     pub fn run(&self) -> &Run {
         &self.0[0].run
+    }
+
+    /// The runs that reach into the last so much of each node's recordings, each with the start of
+    /// that period on the wall clock. A monitor that was restarted has several runs.
+    pub fn last(all: Vec<Self>, length: Duration) -> Result<Vec<(Self, Duration)>> {
+        let ends: Vec<Duration> = all.iter().map(Self::end).try_collect()?;
+        let by_node = all.iter().map(|it| it.run().node.clone()).zip(ends.iter().copied());
+        let latest: BTreeMap<String, Duration> = by_node.sorted().collect();
+        let in_period = all.into_iter().zip(ends).filter_map(|(recording, end)| {
+            let start = latest[&recording.run().node].saturating_sub(length);
+            (end >= start).then_some((recording, start))
+        });
+        Ok(in_period.collect())
+    }
+
+    /// The files that hold what happened from `start` on. Each begins with the state that it needs.
+    pub fn files_since(&self, start: Duration) -> impl Iterator<Item = &Path> {
+        let first = self.0.iter().rposition(|part| self.wall_clock(part.begins) <= start);
+        self.0[first.unwrap_or(0)..].iter().map(|part| &*part.path)
+    }
+
+    fn wall_clock(&self, time: Time) -> Duration {
+        Duration::from_nanos(self.run().wall_clock) + (time - self.run().started)
+    }
+
+    /// The wall-clock time of its last tick.
+    fn end(&self) -> Result<Duration> {
+        for part in self.0.iter().rev() {
+            let times = part.reader()?.filter_map(|observation| match observation {
+                Observation::Ready { time, .. }
+                | Observation::Tick(time)
+                | Observation::End(time) => Some(time),
+                _ => None,
+            });
+            if let Some(time) = times.max() {
+                return Ok(self.wall_clock(time));
+            }
+        }
+        Ok(self.wall_clock(self.run().started))
     }
 
     /// The cluster state that its last readable file began with.

@@ -7,16 +7,18 @@ use std::{
 };
 
 use anyhow::Result;
+use itertools::Itertools;
 use tokio::sync::watch;
 use tracer_core::{
     Output,
     model::{
         cause::Scope,
-        report::{FindingChange, MonitorStatus, Status, Transition},
+        report::{FindingChange, MonitorStatus, Status, Transition, Verdict},
     },
 };
 
 use super::Node;
+use crate::cluster::PeerNodes;
 use crate::output::{
     LivePrinter,
     http::{self, LatestVerdict},
@@ -36,6 +38,7 @@ pub struct Daemon {
     /// Where cluster state came from at the start, in words, and whether it comes from a file.
     origin: String,
     has_cluster_file: bool,
+    peer_nodes: Option<PeerNodes>,
     status: Status,
     trimmed: Instant,
 }
@@ -56,6 +59,7 @@ impl Daemon {
             metrics,
             origin: String::new(),
             has_cluster_file: false,
+            peer_nodes: None,
             status: Status::Unknown,
             trimmed: Instant::now(),
         })
@@ -64,6 +68,8 @@ impl Daemon {
     pub(super) fn prepare(&mut self, node: &Node) {
         self.origin = node.origin(&node.first_cluster);
         self.has_cluster_file = node.follower.source.file.is_some();
+        self.peer_nodes.clone_from(&node.follower.source.peer_nodes);
+        self.metrics.set_node(&node.run().node);
     }
 
     pub(super) async fn stop(self) {
@@ -103,6 +109,7 @@ impl Daemon {
             .as_ref()
             .map_or(self.has_cluster_file.then_some(0), |state| state.age_s);
         self.metrics.update(status, age);
+        self.peer_nodes.iter().for_each(|nodes| want_failing_peers(nodes, verdict));
         self.publisher.iter().for_each(|publisher| publisher.offer(verdict));
         if std::mem::replace(&mut self.status, verdict.status) != verdict.status {
             tracing::info!(target: ALWAYS_SHOWN, "{}", printable(&format!("{} is {}: {}", verdict.node, verdict.status, verdict.summary)));
@@ -120,6 +127,16 @@ impl Daemon {
             };
         }
     }
+}
+
+/// A peer's addresses tell a wrong route from its silence, and a re-created node may have new ones.
+fn want_failing_peers(nodes: &PeerNodes, verdict: &Verdict) {
+    const MOST: usize = 8;
+    let backends = verdict.targets.iter().flat_map(|target| &target.backends);
+    let of_backends = backends.filter(|it| it.failed > 0).filter_map(|it| it.node.as_ref());
+    let probed = verdict.probed_peers.iter().filter(|peer| !peer.reached).map(|peer| &peer.node);
+    let others = probed.chain(of_backends).filter(|name| **name != verdict.node);
+    others.unique().take(MOST).for_each(|name| nodes.want(name));
 }
 
 fn log_change(FindingChange { change, finding }: &FindingChange) {

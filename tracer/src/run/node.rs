@@ -53,6 +53,8 @@ pub struct Node {
     pub changes: NodeChanges,
     pub answerer: Answerer,
     pub config: NodeConfig,
+    /// What the command has to tell the core before the run begins.
+    pub instructions: Vec<Observation>,
     /// What was read before the run began.
     first_reading: Option<Observation>,
 }
@@ -90,6 +92,7 @@ impl Node {
             changes,
             answerer: Answerer { namespaces, firewalls, cgroup, host_root },
             config,
+            instructions: Vec::new(),
             first_reading: host.map(Observation::Host),
         })
     }
@@ -133,6 +136,7 @@ impl Node {
         observations.extend(mode.is_monitor().then_some(Observation::Mode(mode)));
         observations.push(Observation::RuleLag(self.config.rule_lag));
         observations.push(Observation::Thresholds(self.config.thresholds.clone()));
+        observations.append(&mut self.instructions);
         observations.push(Observation::Cluster(Box::new(cluster.state)));
         observations.extend(self.first_reading.take());
         observations.push(Observation::Cni(self.follower.cni.clone()));

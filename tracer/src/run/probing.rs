@@ -1,6 +1,10 @@
 //! Drives a run's probes, in rounds.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use tokio::sync::mpsc::UnboundedSender;
@@ -16,6 +20,7 @@ use tracer_core::{
 
 use super::Node;
 use crate::{
+    cluster::PeerNodes,
     host::{self, cgroups},
     probe::{MonitorProbes, Plan, Planner, ProbeOptions, Schedule, Sender},
 };
@@ -39,6 +44,8 @@ pub struct Probing {
     rounds: Rounds,
     monitor: Option<MonitorProbes>,
     untested: Option<Vec<String>>,
+    peer_endpoints: BTreeMap<SocketAddr, String>,
+    peer_nodes: Option<PeerNodes>,
     round_began: Instant,
     began: Instant,
     sender: Option<Sender>,
@@ -56,6 +63,8 @@ impl Probing {
             monitor: matches!(rounds, Rounds::Every(_)).then(MonitorProbes::default),
             rounds,
             untested: None,
+            peer_endpoints: BTreeMap::new(),
+            peer_nodes: node.follower.source.peer_nodes.clone(),
             round_began: began,
             began,
             sender: None,
@@ -106,13 +115,17 @@ impl Probing {
         }
     }
 
-    /// Learns probes' outcomes, and which addresses a monitor should try again.
+    /// Learns probes' outcomes, and which addresses and peers a monitor should try again.
     pub(super) fn handle(&mut self, output: &Output) {
         match (output, &mut self.schedule, &mut self.monitor) {
             (Output::Flow(flow) | Output::Control(flow), Some(schedule), _) => {
                 schedule.concluded(flow)
             }
-            (Output::Status(status), _, Some(monitor)) => monitor.retry.clone_from(&status.retry),
+            (Output::Status(status), _, Some(monitor)) => {
+                monitor.retry.clone_from(&status.retry);
+                let failing = status.verdict.probed_peers.iter().filter(|peer| !peer.reached);
+                monitor.failing_peers = failing.map(|peer| peer.node.clone()).collect();
+            }
             _ => {}
         }
     }
@@ -138,14 +151,19 @@ impl Probing {
                 (self.schedule.is_some() && self.monitor.is_none()).then_some(Observation::Round);
             let notes: Vec<String> =
                 self.notes.iter().cloned().chain(plan.untested.drain(..)).collect();
+            for name in &plan.unknown_peers {
+                self.peer_nodes.iter().for_each(|nodes| nodes.want(name));
+            }
+            let peers = (plan.peer_endpoints != self.peer_endpoints).then(|| {
+                self.peer_endpoints.clone_from(&plan.peer_endpoints);
+                Observation::PeerEndpoints(plan.peer_endpoints.clone())
+            });
             self.schedule =
                 Some(Schedule::new(plan, self.options.rate, host::now(), self.schedule.as_ref()));
             (self.round_began, self.next_round) = (Instant::now(), None);
             let is_news = self.untested.replace(notes.clone()).as_ref() != Some(&notes);
-            return Ok((
-                afresh.into_iter().chain(is_news.then_some(Observation::Untested(notes))).collect(),
-                false,
-            ));
+            let untested = is_news.then_some(Observation::Untested(notes));
+            return Ok(([afresh, untested, peers].into_iter().flatten().collect(), false));
         }
         let (Some(schedule), Some(sender)) = (&mut self.schedule, &self.sender) else {
             return Ok((Vec::new(), true));

@@ -41,6 +41,8 @@ pub struct Until {
     pub duration: Option<Duration>,
     pub count: Option<u64>,
     pub probes_done: bool,
+    /// Whether a signal leaves the job undone, so that the node cannot be called healthy.
+    pub must_finish: bool,
 }
 
 /// A live run that has not begun.
@@ -112,7 +114,11 @@ impl Running {
         loop {
             self.act_on_outputs();
             tokio::select! {
-                () = signals.next() => return Ok(()),
+                () = signals.next() => {
+                    let undone = || Observation::Impaired("the rest of the check, which was interrupted".into());
+                    self.pipeline.extend(until.must_finish.then(undone));
+                    return Ok(());
+                }
                 woken = self.sources.node.woken() => {
                     woken?;
                     self.sources.follow_node(&mut self.pipeline)?;

@@ -21,7 +21,7 @@ const STATIC_AND_SMALL: [&str; 5] = [
 /// Large crates that no packet goes through. They are optimised for size.
 const COLD: &str = "aho-corasick annotate-snippets clap_builder clap_complete clap_mangen \
     encoding_rs granit-parser hyper hyper-util indicatif jiff jsonpath-rust k8s-openapi kube-client \
-    kube-core kube-runtime nftables pest regex-automata regex-syntax rustls serde-saphyr \
+    kube-core nftables pest regex-automata regex-syntax rustls serde-saphyr \
     tracing-subscriber";
 const MOST_BYTES: u64 = 20_000_000;
 

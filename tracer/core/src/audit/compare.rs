@@ -60,6 +60,8 @@ pub struct Comparison {
     pub report: AuditReport,
     /// What could not be compared, as sentences.
     pub gaps: BTreeSet<String>,
+    /// Whether a gap leaves out the rules that the node's own clients use.
+    pub lacks_cluster_ips: bool,
 }
 
 /// One balancer's rules for one group of clients.
@@ -120,7 +122,11 @@ pub fn compare(reading: &Reading, world: &World, knows_endpoints: bool) -> Compa
     }
     let proxies = stacks.iter().flat_map(|stack| &stack.layers).filter(|layer| layer.is_proxy);
     result.report.read = proxies.map(|layer| comparer.name(layer.balancer)).unique().collect();
-    result.gaps = comparer.gaps(&stacks);
+    let bare = comparer.bare_stacks(&stacks);
+    result.gaps = comparer.gaps(&bare);
+    result.lacks_cluster_ips = !unread.is_empty()
+        || reading.balancers.iter().any(|balancer| balancer.failure.is_some())
+        || bare.iter().any(|(_, kind)| *kind == ClientKind::Pod);
     if !unread.is_empty() {
         let names = some_of(unread);
         result.gaps.insert(format!("not audited, since their backends cannot be read: {names}"));
@@ -293,14 +299,8 @@ impl<'a> Comparer<'a> {
             .collect()
     }
 
-    fn gaps(&self, stacks: &[Stack<'_>]) -> BTreeSet<String> {
-        let failed = self.reading.balancers.iter().filter_map(|balancer| {
-            Some(format!(
-                "not audited: {}, since {}",
-                self.name(balancer),
-                balancer.failure.as_ref()?
-            ))
-        });
+    /// The families and kinds of client that have Services, and for which no proxy's rules were found.
+    fn bare_stacks(&self, stacks: &[Stack<'_>]) -> Vec<(Family, ClientKind)> {
         let has_work = |stack: &Stack<'_>| {
             let is_external = stack.clients.kind == ClientKind::External;
             self.own.keys().any(|ip| Family::of(*ip) == stack.family && !ip.is_loopback())
@@ -313,8 +313,18 @@ impl<'a> Comparer<'a> {
             stack.layers.iter().all(|layer| !layer.is_proxy && layer.balancer.failure.is_none())
         };
         let bare = stacks.iter().filter(is_bare).filter(|stack| has_work(stack));
-        let by_family = bare.map(|stack| (stack.family, stack.clients.kind)).into_group_map();
-        let bare = by_family.into_iter().map(|(family, kinds)| {
+        bare.map(|stack| (stack.family, stack.clients.kind)).collect()
+    }
+
+    fn gaps(&self, bare: &[(Family, ClientKind)]) -> BTreeSet<String> {
+        let failed = self.reading.balancers.iter().filter_map(|balancer| {
+            Some(format!(
+                "not audited: {}, since {}",
+                self.name(balancer),
+                balancer.failure.as_ref()?
+            ))
+        });
+        let bare = bare.iter().copied().into_group_map().into_iter().map(|(family, kinds)| {
             let kinds = kinds.iter().dedup().join(", ");
             format!("not audited: {family} Services for {kinds} clients, since no rules for them were found")
         });

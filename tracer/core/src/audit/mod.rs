@@ -52,6 +52,8 @@ pub struct Audit {
     /// The entries of Cilium's endpoint map that lead to another interface than their pod's.
     misdirected: BTreeMap<PodEntry, Standing>,
     gaps: BTreeSet<String>,
+    /// A balancer could not be read, or cluster state is not fit to compare with.
+    is_partial: bool,
 }
 
 impl Audit {
@@ -59,7 +61,7 @@ impl Audit {
     pub fn after(&self, reading: &Reading, world: &World) -> Self {
         let age = world.cluster_age().or(reading.file_age.filter(|age| *age > OLDEST_FILE));
         let has_slices = world.cluster.services().all(|service| service.endpoints.is_some());
-        let Comparison { differences, report, mut gaps } =
+        let Comparison { differences, report, mut gaps, lacks_cluster_ips } =
             compare(reading, world, age.is_none() && has_slices);
         gaps.extend(
             match age.map(Brief) {
@@ -101,6 +103,7 @@ impl Audit {
                 .map(|it| (*it, standing(self.misdirected.contains_key(it))))
                 .collect(),
             gaps,
+            is_partial: age.is_some() || !has_slices || lacks_cluster_ips,
         };
         audit.forget_what_changed(&world.lag);
         audit
@@ -124,6 +127,20 @@ impl Audit {
 
     pub fn report(&self) -> Option<AuditReport> {
         self.report.clone()
+    }
+
+    /// Why it cannot vouch for the node's rules, if it cannot.
+    pub fn shortfall(&self, world: &World) -> Option<&'static str> {
+        let is_open = |standing| self.standing(standing, world).next().is_some();
+        if self.report.is_none() {
+            Some("none were compared with the cluster")
+        } else if self.is_partial {
+            Some("only some could be read or compared")
+        } else if is_open(Standing::Lagging) || is_open(Standing::Unconfirmed) {
+            Some("they differ from the cluster, and it is too soon to call that a fault")
+        } else {
+            None
+        }
     }
 
     /// What was not compared, or not judged, as sentences.

@@ -188,6 +188,10 @@ impl Engine {
             }
             Observation::RuleLag(lag) => world.lag.stated = Some(lag),
             Observation::Thresholds(set) => (world.thresholds, world.has_traffic) = (set, true),
+            Observation::Strict => world.is_strict = true,
+            Observation::Baseline(baseline) => world.baseline = Some(baseline),
+            Observation::PodWithoutNetwork(words) => world.pod_without_network = Some(words),
+            Observation::PeerEndpoints(endpoints) => world.peer_endpoints = endpoints,
             Observation::Traffic(traffic) => {
                 let intake = &mut self.intake;
                 let queries =

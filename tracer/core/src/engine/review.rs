@@ -172,7 +172,9 @@ fn report(
         state.shown = true;
         outputs.push_back(match flow.interest {
             Interest::Control(_) => Output::Control(new.clone()),
-            Interest::Judged | Interest::Shown | Interest::Upstream => Output::Flow(new.clone()),
+            Interest::Judged | Interest::Shown | Interest::Upstream | Interest::Peer => {
+                Output::Flow(new.clone())
+            }
         });
     }
     state.judgement = Some(judgement);

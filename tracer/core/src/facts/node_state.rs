@@ -72,6 +72,8 @@ pub struct CniNotReady {
 pub enum CniFault {
     /// The configuration folder is empty.
     NoConfiguration(String),
+    /// A new pod got no network, in the kubelet's words.
+    PodWithoutNetwork(String),
     Link {
         /// The configuration file, and the plugins that it names.
         file: String,
@@ -100,6 +102,10 @@ impl Facts for CniNotReady {
                 format!("the CNI configuration folder {folder} is empty"),
                 format!("ls -l {folder}"),
             ),
+            CniFault::PodWithoutNetwork(words) => (
+                format!("a new pod got none, and the kubelet says: {words}"),
+                "journalctl -u kubelet --since -10min".into(),
+            ),
             CniFault::Link { file, plugins, cni, link, state } => {
                 let cni =
                     cni.map_or_else(|| format!("the {} plugin", some_of(plugins)), Into::into);
@@ -115,7 +121,10 @@ impl Facts for CniNotReady {
         let failing = agents.iter().flatten().find(|pod| !pod.ready);
         Explanation::new(
             format!("{node} has no pod network: {what}"),
-            "no pod interface is up",
+            match fault {
+                CniFault::PodWithoutNetwork(_) => "a pod on the pod network did not start",
+                CniFault::NoConfiguration(_) | CniFault::Link { .. } => "no pod interface is up",
+            },
             "a CNI that has written its configuration and brought up its interfaces",
         )
         .evidence(states)

@@ -6,10 +6,10 @@ use super::{Client, Flow, Hop, Interest};
 use crate::{
     model::{
         cause::Cause,
-        cluster::{Pod, Target},
+        cluster::{FrontendKind, Pod, Target},
         filter::{Caller, Destination, Filter},
         host::Role,
-        net::{DNS_PORT, Family, FlowId, NetnsId, Protocol, Time, Tuple},
+        net::{DNS_PORT, Family, FlowId, NetnsId, PEER_PROBE_TTL, Protocol, Time, Tuple},
     },
     world::World,
 };
@@ -70,6 +70,7 @@ impl Flow {
         Self {
             id,
             interest: Interest::Judged,
+            probed_peer: None,
             client,
             pod,
             asked,
@@ -125,6 +126,17 @@ impl Flow {
         filter.admits_proto(self.proto())
             && filter.admits_caller(caller)
             && filter.to.as_ref().is_none_or(|to| to.covers(dst, &self.target))
+    }
+
+    /// Whether viptrace on another node sent it, to test the path to this one.
+    pub fn is_probe_by_peer(&self) -> bool {
+        /// No host starts near the probes' TTL, and no path in a cluster has this many hops.
+        const MOST_HOPS: u8 = 32;
+        let ttl = self.requests().next().map(|path| path.first().seen.packet.ttl);
+        self.interest == Interest::Judged
+            && self.client == Client::External
+            && self.target.frontend_kind() == Some(FrontendKind::Endpoint)
+            && ttl.is_some_and(|ttl| (PEER_PROBE_TTL - MOST_HOPS..=PEER_PROBE_TTL).contains(&ttl))
     }
 
     pub fn is_in_view(&self, world: &World) -> bool {

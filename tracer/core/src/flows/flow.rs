@@ -61,12 +61,14 @@ pub enum Interest {
     Upstream,
     /// A probe straight to an endpoint of this Service address, which is evidence too.
     Control(SocketAddr),
+    /// A probe straight to an endpoint, which tests the path to that endpoint's node.
+    Peer,
 }
 
 impl Interest {
     /// Whether the flow is one of the run's own, and not only evidence for another.
     pub fn counts(self) -> bool {
-        matches!(self, Self::Judged | Self::Shown)
+        matches!(self, Self::Judged | Self::Shown | Self::Peer)
     }
 }
 
@@ -74,6 +76,8 @@ impl Interest {
 pub struct Flow {
     pub id: FlowId,
     pub interest: Interest,
+    /// For [`Interest::Peer`], the node.
+    pub probed_peer: Option<Arc<str>>,
     pub client: Client,
     pub pod: Option<Arc<Pod>>,
     /// The tuple that the client asked for. Its source port is zero until one is known.

@@ -130,7 +130,11 @@ impl Flows {
 
     /// Starts to follow a new flow, if the filter wants it and there is room.
     pub(super) fn admit(&mut self, mut flow: Flow, world: &World) -> Option<FlowId> {
+        // A peer's further endpoints are probed as controls for its first.
+        let tested = flow.probe.map(|probe| probe.control_for.unwrap_or(probe.dst));
+        flow.probed_peer = tested.and_then(|dst| Some(world.peer_endpoints.get(&dst)?[..].into()));
         flow.interest = match flow.probe {
+            _ if flow.probed_peer.is_some() => Interest::Peer,
             Some(Probe { control_for: Some(address), .. }) => Interest::Control(address),
             Some(_) => Interest::Judged,
             None => flow.interest_to(world)?,

@@ -2,13 +2,14 @@
 
 use crate::{
     facts::Diagnosis,
-    flows::{DropKind, Failure, Path},
+    flows::{DropKind, Failure, Flow, Path},
     model::{
         cause::{AbsorbedBy, Cause, RuleLag},
         net::{Protocol, Time},
+        service::EndpointState,
     },
     rules::Case,
-    world::Part,
+    world::{Part, World},
 };
 
 /// Why a failed flow makes no finding.
@@ -36,6 +37,15 @@ pub fn is_after_pod_ended(case: &Case<'_>, diagnosis: Option<&Diagnosis>) -> boo
     let never_left_it = case.request.is_none_or(|path| path.hops().next().is_none());
     let stalled = matches!(case.failure, Failure::Stalled(_));
     is_symptom && (was_for_it || ((never_left_it || stalled) && ended(case.flow.asked.src.ip())))
+}
+
+/// Whether it is a probe of a peer, at an endpoint that has since ceased to be ready.
+pub fn is_to_departed_endpoint(flow: &Flow, world: &World) -> bool {
+    let is_ready = || {
+        let service = world.cluster.service(&flow.target.service()?.name)?;
+        Some(service.endpoint_at(flow.asked.dst.ip())?.state == EndpointState::Ready)
+    };
+    flow.probed_peer.is_some() && flow.last_answer().is_none() && is_ready() != Some(true)
 }
 
 /// Whether a queue only drops some packets of a working flow, as a traffic shaper should. It is a

@@ -7,14 +7,14 @@ mod remember;
 use std::{sync::Arc, time::Duration};
 
 pub use self::excuses::Excuse;
-use self::excuses::{is_after_pod_ended, is_only_shaped, is_rule_lag};
+use self::excuses::{is_after_pod_ended, is_only_shaped, is_rule_lag, is_to_departed_endpoint};
 use self::proof::{Proof, despite_gaps};
 use crate::{
     evidence::Answers,
     facts::Diagnosis,
     flows::{DropKind, Failure, Flow, Interest, PATIENCE, Path, Progress},
     model::{
-        cause::{AppliesTo, Revised, Shown},
+        cause::{AppliesTo, Revised, Scope, Shown},
         net::{Protocol, Time},
         packet::Kind,
         query::{Conntrack, Query, Question},
@@ -37,6 +37,8 @@ pub struct Judgement {
     pub is_virtual: bool,
     /// The other node that its packets left for.
     pub peer: Option<Peer>,
+    /// The node whose path it was sent to test.
+    pub probed_peer: Option<Arc<str>>,
     /// Why its failure makes no finding, if it makes none.
     pub excuse: Option<Excuse>,
     /// It has no outcome, because its answer may be among events that are missing.
@@ -146,7 +148,7 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
                 }
                 Proof::Stands(diagnosis) => {
                     paths = (case.request, case.reply);
-                    let is_in_scope = flow.interest == Interest::Judged;
+                    let is_in_scope = matches!(flow.interest, Interest::Judged | Interest::Peer);
                     let diagnosis =
                         diagnosis.or_else(|| is_in_scope.then(|| rules::unexplained(&case)));
                     outlived_its_pod = is_after_pod_ended(&case, diagnosis.as_ref());
@@ -159,7 +161,7 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
     let cause = diagnosis.as_ref().map(|diagnosis| diagnosis.cause);
     let sent = paths.0.map_or(flow.started, Path::started);
     let excuse = match cause {
-        _ if outlived_its_pod => Some(Excuse::PodEnded),
+        _ if outlived_its_pod || is_to_departed_endpoint(flow, world) => Some(Excuse::PodEnded),
         Some(cause) if flow.ignores(cause, world) => Some(Excuse::Ignored),
         Some(cause) if is_rule_lag(&case(Failure::Silent), cause, sent) => Some(Excuse::RuleLag),
         _ => None,
@@ -171,15 +173,20 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
     };
     let failing_since = if outcome.is_failure() { flow.failing_since() } else { flow.last_seen };
     let report = flow.report((outcome, cause.filter(|_| outcome.is_failure())), paths, world);
+    // Another node's probe is no client's call, so it is held against no Service.
+    let is_own_fault = diagnosis.as_ref().is_some_and(|found| found.scope == Scope::Node);
+    let interest =
+        if flow.is_probe_by_peer() && !is_own_fault { Interest::Shown } else { flow.interest };
     Ok(Judgement {
         count: 1,
         row: None,
         handshakes: report.handshake_ns.map(Times::of),
         report: Arc::new(report),
         diagnosis: diagnosis.map(Arc::new),
-        interest: flow.interest,
+        interest,
         is_virtual: flow.target.is_virtual(),
         peer: case(Failure::Silent).peer(),
+        probed_peer: flow.probed_peer.clone(),
         lacks_events,
         excuse,
         at: match flow.proto() {

@@ -10,6 +10,7 @@ use std::{
 use ipnet::IpNet;
 
 use super::{
+    baseline::Baseline,
     cause::Cause,
     cluster::{Pod, Target},
     net::{NetnsId, Protocol},
@@ -69,6 +70,11 @@ impl Filter {
 
     pub fn admits_proto(&self, proto: Protocol) -> bool {
         self.proto.is_none_or(|only| only == proto)
+    }
+
+    /// Whether the destination leaves room for this address of a Service that it concerns.
+    pub fn admits_address(&self, ip: IpAddr) -> bool {
+        !matches!(&self.to, Some(Destination::Network(net, _)) if !net.contains(&ip))
     }
 
     /// Whether the destination is, or covers, one of the Service's addresses.
@@ -206,6 +212,8 @@ pub struct View {
     pub thresholds: Vec<Threshold>,
     pub since: Option<Moment>,
     pub until: Option<Moment>,
+    /// It takes the place of any baseline that the run had.
+    pub baseline: Option<Baseline>,
 }
 
 #[derive(Clone, Copy, Debug)]

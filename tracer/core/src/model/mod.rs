@@ -1,6 +1,7 @@
 //! The words that sources, the core and outputs share.
 
 pub mod audit;
+pub mod baseline;
 pub mod cause;
 pub mod cilium;
 pub mod cluster;

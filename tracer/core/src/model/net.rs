@@ -122,10 +122,12 @@ pub enum Protocol {
     Sctp,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, strum::Display)]
 pub enum Family {
+    #[serde(rename = "IPv4")]
     #[strum(to_string = "IPv4")]
     V4,
+    #[serde(rename = "IPv6")]
     #[strum(to_string = "IPv6")]
     V6,
 }
@@ -147,6 +149,8 @@ impl Family {
 }
 
 pub const DNS_PORT: u16 = 53;
+/// The TTL with which a probe of a peer starts, so that the peer's viptrace knows it from a client's call.
+pub const PEER_PROBE_TTL: u8 = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tuple {

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::{
     audit::Reading,
+    baseline::Baseline,
     cluster::{ClusterChange, ClusterState},
     filter::{Filter, Ignore},
     host::{CniConfig, HostChange},
@@ -27,6 +28,12 @@ pub enum Observation {
     RuleLag(Duration),
     /// The thresholds that the user has set. It also says that the run measures traffic.
     Thresholds(Vec<Threshold>),
+    /// The node is not to be called healthy while part of the check is undone.
+    Strict,
+    /// The earlier run that the verdict is compared with.
+    Baseline(Baseline),
+    /// The pod that was started on this node to probe from got no network. It holds the kubelet's words.
+    PodWithoutNetwork(String),
     Cluster(Box<ClusterState>),
     ClusterChange(Box<ClusterChange>),
     Host(HostChange),
@@ -41,6 +48,8 @@ pub enum Observation {
     Impaired(String),
     /// What this round of probes leaves out, as sentences.
     Untested(Vec<String>),
+    /// The endpoints that this round probes to test the path to their nodes, each with its node.
+    PeerEndpoints(BTreeMap<SocketAddr, String>),
     /// Every hook that could be attached has been.
     Ready {
         time: Time,

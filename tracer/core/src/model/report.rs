@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 use serde::Serialize;
 
 use super::{
+    baseline::BaselineReport,
     cause::{Cause, Scope},
     host::Link,
     net::{FlowId, ProbeId, Protocol, Time},
@@ -163,6 +164,7 @@ pub struct LookupReport {
     PartialOrd,
     Ord,
     Serialize,
+    serde::Deserialize,
     strum::Display,
     strum::VariantArray,
 )]
@@ -186,7 +188,7 @@ pub struct Finding {
     pub cause: Cause,
     pub scope: Scope,
     pub service: Option<Name>,
-    /// Set for a cause that shows in measured traffic.
+    /// Set for a cause that shows in measured traffic, or in the probes of one peer.
     #[serde(flatten)]
     pub culprit: Option<Culprit>,
     /// Flows, not retransmissions. For a slow or reset backend it is requests, and for loss packets.
@@ -425,6 +427,14 @@ pub struct Verdict {
     /// The pods that probes were sent from.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub probed_from: Vec<String>,
+    /// The other nodes that were probed directly, as far as they have a result.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub probed_peers: Vec<ProbedPeer>,
+    /// For a strict check, the parts of its job that were not done.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub incomplete: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Box<BaselineReport>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster_state: Option<ClusterReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -432,6 +442,13 @@ pub struct Verdict {
     /// Set if only the last so much of the run is judged.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub window_ns: Option<u64>,
+}
+
+/// Whether an endpoint on another node answers this one.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ProbedPeer {
+    pub node: String,
+    pub reached: bool,
 }
 
 /// A change to a link, an address, a route or a rule.

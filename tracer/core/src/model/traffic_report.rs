@@ -24,7 +24,7 @@ impl fmt::Display for Remote {
     }
 }
 
-/// What a finding about measured traffic points at.
+/// What a finding points at, if that is not just a Service.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Culprit {

@@ -26,7 +26,15 @@ pub fn current_faults(world: &World) -> Vec<Diagnosis> {
     let outages = world.uplinks.outages.iter().filter(|outage| {
         outage.until.is_none() && !outage.since.is_some_and(|since| world.is_after_view(since.read))
     });
-    outages.map(|outage| uplink_down(outage, world)).chain(cni_not_ready(world)).collect()
+    let outages = outages.map(|outage| uplink_down(outage, world));
+    outages.chain(pod_without_network(world)).chain(cni_not_ready(world)).collect()
+}
+
+/// It is certain only if the kubelet itself blames the network.
+fn pod_without_network(world: &World) -> Option<Diagnosis> {
+    let words = world.pod_without_network.as_ref()?;
+    let is_blamed = ["network", "cni"].iter().any(|word| words.to_lowercase().contains(word));
+    Some(cni_fault(CniFault::PodWithoutNetwork(words.clone()), world).certain(is_blamed))
 }
 
 /// Replaces a cause that is only a symptom of the node's state.
@@ -85,10 +93,14 @@ fn cni_not_ready(world: &World) -> Option<Diagnosis> {
             CniFault::Link { file, plugins, cni, link: link.into(), state }
         }
     };
+    Some(cni_fault(fault, world))
+}
+
+fn cni_fault(fault: CniFault, world: &World) -> Diagnosis {
     let node = &world.run.node;
     let agents = world.cluster.pods_on(node).filter(|pod| is_network_agent(pod.name.name()));
     let agents = world.cluster.state.pods.is_some().then(|| agents.cloned().collect());
-    Some(Diagnosis::of(CniNotReady { node: node.clone(), fault, agents }))
+    Diagnosis::of(CniNotReady { node: node.clone(), fault, agents })
 }
 
 /// The configured CNI's interface that is gone or down. `bridge` is the one that its file names.

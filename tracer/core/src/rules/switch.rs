@@ -98,6 +98,6 @@ pub fn switch_drop(case: &Case<'_>) -> RuleResult {
 
 /// Whether cluster state would have had the policies of kinds other than NetworkPolicy.
 fn knows_all_policies(state: &ClusterState) -> bool {
-    let has_such = state.policies.iter().flatten().any(|policy| policy.kind.is_some());
+    let has_such = state.policies.iter().flatten().any(|it| it.kind.is_some() && !it.is_opaque());
     has_such || state.origin.as_ref().is_some_and(|origin| origin.gaps.is_empty())
 }

@@ -12,6 +12,7 @@ use crate::{
         net::Time,
         report::{ClientKind, Finding, FindingHistory, FlowReport, Outcome, Retried, TargetResult},
         service::Name,
+        traffic_report::{Culprit, Remote},
     },
     rules::node_state,
     world::World,
@@ -31,6 +32,8 @@ enum Subject {
     Node,
     Service(Name),
     Address(SocketAddr),
+    /// Another node, which was probed directly.
+    Peer(Arc<str>),
 }
 
 #[derive(Clone, Default)]
@@ -101,9 +104,12 @@ impl Group {
             scope: diagnosis.scope,
             service: match subject {
                 Subject::Service(name) => Some(name.clone()),
-                Subject::Node | Subject::Address(_) => None,
+                Subject::Node | Subject::Address(_) | Subject::Peer(_) => None,
             },
-            culprit: None,
+            culprit: match subject {
+                Subject::Peer(node) => Some(Culprit::Peer(Remote::Node(node.clone()))),
+                Subject::Node | Subject::Service(_) | Subject::Address(_) => None,
+            },
             count: self.count,
             certain: examples.clone().any(|(_, diagnosis)| diagnosis.certain),
             retried: false,
@@ -139,6 +145,7 @@ impl Findings {
     pub fn add(&mut self, judgement: &Judgement) {
         let (report, diagnosis) = (&judgement.report, judgement.diagnosis.as_ref());
         let subject = report.service.clone().map_or(Subject::Address(report.dst), Subject::Service);
+        let subject = judgement.probed_peer.clone().map_or(subject, Subject::Peer);
         let group = match diagnosis {
             _ if report.retried => self.retry_group(diagnosis.map(|d| d.cause), &subject),
             Some(diagnosis) if diagnosis.cause.is_of_traffic() => return,

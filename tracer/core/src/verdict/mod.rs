@@ -1,14 +1,20 @@
 //! Adds judged flows up into findings and the node's status.
 
+mod baseline;
 mod findings;
+mod peer_probes;
 mod status;
+mod strict;
 mod summary;
 mod targets;
 mod window;
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 pub use window::Window;
 
+use self::peer_probes::{PathResult, PeerProbes};
 use crate::{
     flows::Interest,
     judge::{Excuse, Judgement},
@@ -31,6 +37,7 @@ pub struct Tally {
     findings: findings::Findings,
     targets: targets::Targets,
     health: status::Health,
+    peer_probes: PeerProbes,
     pub traffic: TrafficTally,
     /// The failed flows that count towards a finding about traffic, if there is one.
     lost_flows: u64,
@@ -44,6 +51,9 @@ impl Tally {
             return self.targets.add_control(address, &judgement.report);
         }
         self.flows += count;
+        if let Some(node) = &judgement.probed_peer {
+            return self.add_peer_probe(node, judgement);
+        }
         let part = match judgement.excuse {
             _ if judgement.interest != Interest::Judged => &mut self.failed.not_in_scope,
             Some(Excuse::RuleLag) => &mut self.failed.rule_lag,
@@ -66,7 +76,25 @@ impl Tally {
         }
     }
 
+    /// Such a probe says nothing of its endpoint's Service, and its success proves no Service's path.
+    fn add_peer_probe(&mut self, node: &Arc<str>, judgement: &Judgement) {
+        let result = PathResult::of(judgement);
+        self.peer_probes.add(node, result, judgement.report.started);
+        self.health.add_peer(judgement);
+        let part = match (result, judgement.excuse) {
+            (PathResult::Fails, _) => &mut self.failed.in_finding,
+            (_, Some(Excuse::Ignored)) => &mut self.failed.ignored,
+            (_, Some(Excuse::PodEnded)) => &mut self.failed.pod_ended,
+            _ => &mut self.failed.not_in_scope,
+        };
+        *part += judgement.count * u64::from(judgement.report.outcome.is_failure());
+        if result == PathResult::Fails {
+            self.findings.add(judgement);
+        }
+    }
+
     fn merge(&mut self, other: &Self) {
+        self.peer_probes.merge(&other.peer_probes);
         self.flows += other.flows;
         self.failed += other.failed;
         self.pending += other.pending;
@@ -79,8 +107,18 @@ impl Tally {
 
     /// `earlier` are the findings about traffic that parts of the run had, and the whole may lack.
     pub fn verdict(&self, world: &World, lost: u64, earlier: Vec<TrafficFinding>) -> Verdict {
-        let verdict = self.verdict_of(world, lost, Time(0), |_| true, Vec::new());
-        self.with_traffic(verdict, world, earlier)
+        // A monitor's recording is read for what happened, also if that is over.
+        let counts =
+            |it: &Finding| self.peer_probes.supports(it, world.mode, world.mode.is_monitor());
+        let verdict = self.verdict_of(world, lost, Time(0), counts, Vec::new());
+        let mut verdict = self.with_traffic(verdict, world, earlier);
+        if world.is_strict {
+            strict::apply(&mut verdict, world);
+        }
+        if let Some(baseline) = world.view.baseline.as_ref().or(world.baseline.as_ref()) {
+            baseline.compare(&mut verdict, &world.cluster);
+        }
+        verdict
     }
 
     /// Adds the measures and their findings, which come last and leave the status as it is.
@@ -178,6 +216,9 @@ impl Tally {
                 .collect(),
             not_seen,
             probed_from: self.health.probed_from(),
+            probed_peers: self.peer_probes.results(world.mode),
+            incomplete: None,
+            baseline: None,
             cluster_state: origin.map(|origin| ClusterReport {
                 from: origin.from.clone(),
                 age_s: world

@@ -94,7 +94,7 @@ impl Health {
         let delivered = report.outcome == Outcome::Delivered;
         let scope = judgement.diagnosis.as_ref().map(|diagnosis| diagnosis.scope);
         let node_failure = report.outcome.is_failure() && scope == Some(Scope::Node);
-        let unanswered = scope == Some(Scope::Network) && judgement.went_unanswered();
+        let unanswered = is_silence_beyond_node(judgement);
         let service = report.service.as_ref().filter(|_| judgement.is_virtual);
         let groups = [
             Some(FlowGroup::All),
@@ -109,15 +109,7 @@ impl Health {
             score.node_failures += count * u64::from(node_failure);
             score.unanswered += count * u64::from(unanswered);
         }
-        let answered = delivered
-            || report.reply.iter().any(|hop| hop.node.is_none())
-            || report.handshake_ns.is_some();
-        if let Some(peer) = &judgement.peer {
-            let score = self.peers.entry(peer.path).or_default();
-            score.has_answered |= answered;
-            score.silent_nodes.extend(unanswered.then(|| peer.node.clone()));
-            score.silent_services.extend(report.service.clone().filter(|_| unanswered));
-        }
+        self.add_peer(judgement);
         self.proxied += count * u64::from(report.outcome == Outcome::Proxied);
         self.proxied_probes +=
             count * u64::from(report.outcome == Outcome::Proxied && report.probe.is_some());
@@ -131,6 +123,19 @@ impl Health {
             };
             self.probed_from.insert(report.pod.as_ref().map_or_else(unnamed, ToString::to_string));
         }
+    }
+
+    /// Takes only what a flow shows of the path to the other nodes.
+    pub fn add_peer(&mut self, judgement: &Judgement) {
+        let Some(peer) = &judgement.peer else { return };
+        let (report, unanswered) = (&judgement.report, is_silence_beyond_node(judgement));
+        let score = self.peers.entry(peer.path).or_default();
+        score.has_answered |= report.outcome == Outcome::Delivered
+            || report.reply.iter().any(|hop| hop.node.is_none())
+            || report.handshake_ns.is_some();
+        score.silent_nodes.extend(unanswered.then(|| peer.node.clone()));
+        let is_of_service = unanswered && judgement.probed_peer.is_none();
+        score.silent_services.extend(report.service.clone().filter(|_| is_of_service));
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -223,4 +228,9 @@ impl Health {
     pub fn probed_from(&self) -> Vec<String> {
         self.probed_from.iter().cloned().collect()
     }
+}
+
+fn is_silence_beyond_node(judgement: &Judgement) -> bool {
+    let scope = judgement.diagnosis.as_ref().map(|diagnosis| diagnosis.scope);
+    scope == Some(Scope::Network) && judgement.went_unanswered()
 }

@@ -124,12 +124,15 @@ fn causes(findings: &[&Finding], targets: &[TargetResult]) -> String {
     let describe = |cause: Cause| {
         let its = findings.iter().filter(|finding| finding.cause == cause);
         let is_only_in_rules = its.clone().all(|finding| finding.from_rules);
-        match its.filter_map(|finding| finding.service.as_ref()).unique().count() {
-            0 => cause.to_string(),
-            1 if is_only_in_rules => format!("{cause} in the rules of 1 Service"),
-            services if is_only_in_rules => format!("{cause} in the rules of {services} Services"),
-            services => format!("{cause} on {services} of {} Services", tried.max(services)),
-        }
+        let peers = its.clone().filter_map(|finding| finding.culprit.as_ref()).collect_vec();
+        let services = match its.filter_map(|finding| finding.service.as_ref()).unique().count() {
+            0 => None,
+            1 if is_only_in_rules => Some(" in the rules of 1 Service".into()),
+            services if is_only_in_rules => Some(format!(" in the rules of {services} Services")),
+            services => Some(format!(" on {services} of {} Services", tried.max(services))),
+        };
+        let peers = (!peers.is_empty()).then(|| format!(" on the path to {}", some_of(peers)));
+        format!("{cause}{}", services.into_iter().chain(peers).join(" and"))
     };
     findings.iter().map(|finding| finding.cause).unique().map(describe).join(", ")
 }

@@ -105,11 +105,12 @@ impl Window {
             let is_raised = self.raised.contains_key(&key(finding));
             let needs_no_flow = finding.cause.is_node_state() || finding.history.is_in_rules;
             let breaks = finding.scope == Scope::Node && tally.health.is_broken();
-            is_raised
+            let is_enough = is_raised
                 || needs_no_flow
                 || breaks
                 || finding.count >= FLOWS_TO_RAISE
-                || finding.history.persists
+                || finding.history.persists;
+            is_enough && tally.peer_probes.supports(finding, world.mode, false)
         };
         let verdict = tally.verdict_of(world, lost_lately, start, counts, held);
         let mut verdict = tally.with_traffic(verdict, world, Vec::new());

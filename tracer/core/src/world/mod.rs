@@ -9,7 +9,12 @@ mod lag;
 mod peer_paths;
 mod uplink;
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 pub use blind::BlindSpot;
 use blind::Impairments;
@@ -23,6 +28,7 @@ pub use peer_paths::{Peer, PeerAddress, PeerPath};
 pub use uplink::{Outage, UplinkFault, Uplinks};
 
 use crate::model::{
+    baseline::Baseline,
     cluster::{Cluster, ClusterChange, ClusterState, Pod},
     filter::{Ignore, Moment, View},
     host::{CniConfig, Host, HostChange, Link, PodNetwork},
@@ -72,6 +78,11 @@ pub struct World {
     pub blind: Vec<(String, Time)>,
     pub impairments: Impairments,
     pub untested: Vec<String>,
+    pub peer_endpoints: BTreeMap<SocketAddr, String>,
+    pub is_strict: bool,
+    pub baseline: Option<Baseline>,
+    /// The kubelet's words, if the pod that was started to probe from got no network.
+    pub pod_without_network: Option<String>,
     pub lag: Lag,
     pub audit: Audit,
     /// The thresholds that the user set for the run.

@@ -202,14 +202,8 @@ fn a_shared_packet_lines_up_recordings_whose_clocks_disagree() {
 #[test]
 fn the_page_on_causes_is_in_step_with_the_code() {
     let page = include_str!("../../../../docs/causes.md");
-    let rows = page
-        .lines()
-        .filter_map(|line| line.strip_prefix("| `"))
-        .map(|row| row.split(" | ").collect::<Vec<_>>());
-    let documented: Vec<_> = rows
-        .filter(|cells| cells.len() == 5)
-        .map(|cells| (cells[0].replace('`', ""), cells[1].to_string()))
-        .collect();
+    let sections = page.split("\n### ").skip(1).map(|text| text.split('`').collect::<Vec<_>>());
+    let documented = Vec::from_iter(sections.map(|parts| (parts[1].into(), parts[3].into())));
     let coded: Vec<_> = Cause::VARIANTS
         .iter()
         .map(|cause| (cause.to_string(), cause.scope().to_string()))

@@ -52,6 +52,7 @@ pub struct Metrics {
     lost: IntCounter,
     dropped_lines: IntCounterVec,
     hooks: IntGaugeVec,
+    node: IntGaugeVec,
     /// It has no labels, and no series while there is no state.
     state_age: GaugeVec,
     /// The count of each reason that has a series of its own.
@@ -112,6 +113,7 @@ impl Metrics {
                 &["stream"],
             )?,
             hooks: gauges("hook_attached", "One for each hook that is attached.", &["hook"])?,
+            node: gauges("node_info", "Always one. Its label names the node.", &["node_name"])?,
             state_age: listed(&registry, GaugeVec::new(state_age, &[]))?,
             reasons: BTreeMap::new(),
             page: MetricsPage { registry, status },
@@ -119,6 +121,10 @@ impl Metrics {
         metrics.page.set_status(Status::Unknown);
         metrics.flows.with_label_values(&["delivered", ""]);
         Ok(metrics)
+    }
+
+    pub fn set_node(&self, name: &str) {
+        self.node.with_label_values(&[name]).set(1);
     }
 
     pub fn set_hooks(&self, attached: &[Hook]) {

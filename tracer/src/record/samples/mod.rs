@@ -4,6 +4,7 @@
 //! different values, so that swapping two changes the bytes.
 
 mod audit;
+mod gate;
 mod traffic;
 
 use std::{collections::BTreeMap, fmt::Debug, str::FromStr, sync::Arc, time::Duration};
@@ -448,6 +449,7 @@ pub fn observations() -> Vec<Observation> {
         answers_about_pods_and_tunnels(),
         audit::observations(),
         traffic::observations(),
+        gate::observations(),
     ]
     .concat()
 }

@@ -161,6 +161,16 @@ impl<A, B, S: Stored<A>, T: Stored<B>> Stored<(A, B)> for (S, T) {
     }
 }
 
+impl<K: Ord, V, S: Stored<K>, T: Stored<V>> Stored<BTreeMap<K, V>> for Vec<(S, T)> {
+    fn store(map: &BTreeMap<K, V>) -> Self {
+        map.iter().map(|(key, value)| (S::store(key), T::store(value))).collect()
+    }
+
+    fn load(self) -> BTreeMap<K, V> {
+        self.into_iter().map(|(key, value)| (S::load(key), T::load(value))).collect()
+    }
+}
+
 impl<K: Ord, V, S: Stored<K> + Ord, T: Stored<V>> Stored<BTreeMap<K, V>> for BTreeMap<S, T> {
     fn store(map: &BTreeMap<K, V>) -> Self {
         map.iter().map(|(key, value)| (S::store(key), T::store(value))).collect()

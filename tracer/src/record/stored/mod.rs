@@ -9,6 +9,7 @@
 mod convert;
 
 mod audit;
+mod baseline;
 mod cilium;
 mod cluster;
 mod firewall;

@@ -6,6 +6,7 @@ use tracer_core::model::observation;
 
 use super::{
     audit::Reading,
+    baseline::Baseline,
     cluster::{ClusterChange, ClusterState},
     host::{CniConfig, HostChange},
     net::{IfIndex, NetnsId, PacketKey, ProbeId, Protocol, SocketId, Time},
@@ -51,6 +52,10 @@ stored! { observation:
         Audit(reading: Box<Reading>),
         Thresholds(set: Vec<Threshold>),
         Traffic(traffic: Box<Traffic>),
+        Strict,
+        Baseline(baseline: Baseline),
+        PodWithoutNetwork(words: String),
+        PeerEndpoints(endpoints: Vec<(SocketAddr, String)>),
     }
 
     #[serde(rename_all = "lowercase")]

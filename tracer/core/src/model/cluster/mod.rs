@@ -123,13 +123,27 @@ pub struct PolicyKind {
 }
 
 impl Policy {
-    /// Namespaces are not read, so a selector is tested only against a namespace's name.
     pub fn selects(&self, pod: &Pod) -> bool {
-        let namespace = pod.name.namespace();
-        let in_reach = match self.kind.as_ref().and_then(|kind| kind.namespaces.as_ref()) {
+        self.reaches(pod.name.namespace()) && self.pods.selects(&pod.labels)
+    }
+
+    /// Whether it may select a pod of which only the namespace and some labels are known.
+    pub fn may_select(&self, namespace: &str, labels: &Labels) -> bool {
+        self.reaches(namespace) && labels.iter().all(|(key, value)| self.pods.allows(key, value))
+    }
+
+    /// Whether it is of a kind of which only the namespace is read. It then claims neither direction,
+    /// so that no drop is put down to it, although it may shut any pod there in or out.
+    pub fn is_opaque(&self) -> bool {
+        let groups = [".cilium.io", ".projectcalico.org"];
+        self.kind.iter().any(|kind| groups.iter().any(|group| kind.resource.ends_with(group)))
+    }
+
+    /// Namespaces are not read, so a selector is tested only against a namespace's name.
+    fn reaches(&self, namespace: &str) -> bool {
+        match self.kind.as_ref().and_then(|kind| kind.namespaces.as_ref()) {
             Some(selector) => selector.allows("kubernetes.io/metadata.name", namespace),
             None => self.name.namespace() == namespace,
-        };
-        in_reach && self.pods.selects(&pod.labels)
+        }
     }
 }

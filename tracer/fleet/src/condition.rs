@@ -1,11 +1,9 @@
 //! A verdict, cut down to fit a Node condition, and read back from one.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 use tracer_core::model::{
     cause::Scope,
     report::{ClientKind, Status, Verdict},
@@ -17,6 +15,10 @@ use tracer_core::model::{
 pub const CONDITION: &str = "ServicePathProblem";
 const SERVICES_NAMED: usize = 20;
 const SUMMARY_LETTERS: usize = 400;
+const PEERS_NAMED: usize = 12;
+/// The parts of a message, in their order. To an older reader the first two are part of the summary.
+const UNREACHABLE: &str = " | cannot reach: ";
+const REACHES: &str = " | reaches: ";
 const FAILS: &str = " | fails: ";
 const WORKS: &str = " | works: ";
 const REASONS: [(Status, &str); 4] = [
@@ -26,34 +28,40 @@ const REASONS: [(Status, &str); 4] = [
     (Status::Unknown, "NoEvidence"),
 ];
 
-#[derive(Clone, Debug, PartialEq)]
+/// What is needed of a verdict to compare it with other nodes'.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct VerdictSummary {
     pub status: Status,
     pub summary: String,
-    /// The Services that fail because of the node or the network, each with its cause.
+    /// The Services that fail, each with its cause.
     pub fails: BTreeMap<String, String>,
     pub works: BTreeSet<String>,
-}
-
-/// A monitor's status, as read from its Node's condition.
-pub struct PublishedStatus {
-    pub node: String,
-    pub verdict_summary: Option<VerdictSummary>,
-    /// The time since the last heartbeat, and the time since the status last changed.
-    pub age: Option<Duration>,
-    pub lasted: Option<Duration>,
-    /// Whether the control plane cannot reach the kubelet.
-    pub kubelet_unreachable: bool,
+    /// The other nodes that were probed, by their result.
+    pub unreachable: BTreeSet<String>,
+    pub reaches: BTreeSet<String>,
 }
 
 impl VerdictSummary {
-    pub fn of(verdict: &Verdict) -> Self {
+    /// For a Node condition. It names a few Services, and only failures of the node or the network.
+    pub fn brief(verdict: &Verdict) -> Self {
+        Self::of(verdict, Scope::Network, SERVICES_NAMED, PEERS_NAMED)
+    }
+
+    pub fn whole(verdict: &Verdict) -> Self {
+        Self::of(verdict, Scope::Unknown, usize::MAX, usize::MAX)
+    }
+
+    fn of(verdict: &Verdict, last_scope: Scope, services: usize, peers: usize) -> Self {
+        let probed = |reached: bool| {
+            let matching = verdict.probed_peers.iter().filter(|peer| peer.reached == reached);
+            matching.take(peers).map(|peer| peer.node.clone()).collect()
+        };
         let with_service = || {
             let failures = verdict.findings.iter().filter(|finding| !finding.cause.is_of_traffic());
             failures.filter_map(|finding| Some((finding.service.as_ref()?, finding)))
         };
-        let on_path = with_service().filter(|(_, finding)| finding.scope <= Scope::Network);
-        let fails = on_path.unique_by(|(name, _)| name.as_str()).take(SERVICES_NAMED);
+        let on_path = with_service().filter(|(_, finding)| finding.scope <= last_scope);
+        let fails = on_path.unique_by(|(name, _)| name.as_str()).take(services);
         let troubled: BTreeSet<&Name> = with_service().map(|(name, _)| name).collect();
         let served = verdict
             .targets
@@ -62,7 +70,7 @@ impl VerdictSummary {
         let works = served
             .filter_map(|target| target.service.as_ref())
             .filter(|name| !troubled.contains(name));
-        let works = works.dedup().sorted_by_key(|name| !name.is_vital()).take(SERVICES_NAMED);
+        let works = works.dedup().sorted_by_key(|name| !name.is_vital()).take(services);
         Self {
             status: verdict.status,
             summary: verdict.status_summary.chars().take(SUMMARY_LETTERS).collect(),
@@ -70,11 +78,14 @@ impl VerdictSummary {
                 .map(|(name, finding)| (name.to_string(), finding.cause.to_string()))
                 .collect(),
             works: works.map(Name::to_string).collect(),
+            unreachable: probed(false),
+            reaches: probed(true),
         }
     }
 
     pub fn unknown(summary: String) -> Self {
-        Self { status: Status::Unknown, summary, fails: BTreeMap::new(), works: BTreeSet::new() }
+        let (fails, works, unreachable, reaches) = Default::default();
+        Self { status: Status::Unknown, summary, fails, works, unreachable, reaches }
     }
 
     pub fn stopped() -> Self {
@@ -83,7 +94,10 @@ impl VerdictSummary {
 
     pub fn parse(reason: &str, message: &str) -> Self {
         let (message, works) = message.split_once(WORKS).unwrap_or((message, ""));
-        let (summary, fails) = message.split_once(FAILS).unwrap_or((message, ""));
+        let (message, fails) = message.split_once(FAILS).unwrap_or((message, ""));
+        let (message, reaches) = message.split_once(REACHES).unwrap_or((message, ""));
+        let (summary, unreachable) = message.split_once(UNREACHABLE).unwrap_or((message, ""));
+        let names = |list: &str| list.split_terminator(", ").map(Into::into).collect();
         let fails = fails
             .split_terminator(", ")
             .filter_map(|entry| entry.strip_suffix(')')?.split_once(" ("));
@@ -94,7 +108,9 @@ impl VerdictSummary {
                 .map_or(Status::Unknown, |(status, _)| *status),
             summary: summary.into(),
             fails: fails.map(|(service, cause)| (service.into(), cause.into())).collect(),
-            works: works.split_terminator(", ").map(Into::into).collect(),
+            works: names(works),
+            unreachable: names(unreachable),
+            reaches: names(reaches),
         }
     }
 
@@ -116,8 +132,10 @@ impl VerdictSummary {
         let part =
             |head: &str, list: String| if list.is_empty() { list } else { format!("{head}{list}") };
         format!(
-            "{}{}{}",
+            "{}{}{}{}{}",
             self.summary,
+            part(UNREACHABLE, self.unreachable.iter().join(", ")),
+            part(REACHES, self.reaches.iter().join(", ")),
             part(FAILS, fails),
             part(WORKS, self.works.iter().join(", "))
         )
@@ -125,7 +143,13 @@ impl VerdictSummary {
 
     /// Whether the difference is worth a write. The summary's counts change all the time.
     pub fn differs_from(&self, other: &Self) -> bool {
-        (self.status, &self.fails) != (other.status, &other.fails)
+        (self.status, &self.fails, &self.unreachable)
+            != (other.status, &other.fails, &other.unreachable)
+    }
+
+    /// Whether it names a Service or a peer that works, and that `other` does not name.
+    pub fn adds_to(&self, other: &Self) -> bool {
+        !(self.works.is_subset(&other.works) && self.reaches.is_subset(&other.reaches))
     }
 
     /// Whether to write an Event: a fault has appeared, changed or gone. Starting, stopping and
@@ -140,6 +164,17 @@ impl VerdictSummary {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_message_with_peers_reads_back_whole() {
+        let message = "no_reply | cannot reach: n3 | reaches: n2, n4 | works: e/f";
+        let read = VerdictSummary::parse("Healthy", message);
+        assert_eq!(
+            (&*read.summary, read.unreachable.len(), read.reaches.len()),
+            ("no_reply", 1, 2)
+        );
+        assert_eq!(read.message(), message);
+    }
 
     #[test]
     fn a_released_message_reads_back_whole() {

@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-use anstyle::Style;
+use anstyle::{AnsiColor, Style};
+use tracer_core::model::report::Status;
 
 const WIDTH: usize = 80;
 const INDENT: &str = "            ";
@@ -15,6 +16,18 @@ pub fn printable(text: &str) -> String {
         false => String::from(letter),
     };
     text.chars().map(spelled).collect()
+}
+
+pub fn coloured(colour: AnsiColor) -> Style {
+    colour.on_default().bold()
+}
+
+pub fn status_style(status: Status) -> Style {
+    coloured(match status {
+        Status::Broken => AnsiColor::Red,
+        Status::Degraded | Status::Unknown => AnsiColor::Yellow,
+        Status::Healthy => AnsiColor::Green,
+    })
 }
 
 #[derive(Default)]
