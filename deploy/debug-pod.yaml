@@ -40,6 +40,12 @@ rules:
   - apiGroups: [k8s.ovn.org]
     resources: [egressfirewalls]
     verbs: [list, watch]
+  - apiGroups: [cilium.io]
+    resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [crd.projectcalico.org]
+    resources: [networkpolicies, globalnetworkpolicies]
+    verbs: [list, watch]
 ---
 # Source: viptrace/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

@@ -40,6 +40,12 @@ rules:
   - apiGroups: [k8s.ovn.org]
     resources: [egressfirewalls]
     verbs: [list, watch]
+  - apiGroups: [cilium.io]
+    resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [crd.projectcalico.org]
+    resources: [networkpolicies, globalnetworkpolicies]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
@@ -141,6 +147,19 @@ spec:
       priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
       containers:
         - name: viptrace
           image: "localhost/viptrace:0.1.0"

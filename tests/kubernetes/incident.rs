@@ -138,7 +138,9 @@ fn without_the_api() {
         ("broken", true),
         "{run}"
     );
-    let run = check("--api-server 192.168.50.10:6443 --from default/client --to default/web");
+    let run = check(
+        "--api-server 192.168.50.10:6443 --from default/client --to default/web --rule-lag 0s",
+    );
     run.expect("vip_not_translated", &["its backends answer directly"]);
     let monitor = cluster.monitor(n1);
     monitor.wait_for_status("broken").expect("vip_not_translated", &["default/kubernetes"]);
