@@ -23,8 +23,7 @@ const USUAL_FOLDER: &str = "/var/lib/viptrace/recordings";
 pub fn report(kubectl: &Kubectl, options: &Report) -> Result<Exit> {
     recordings::check_folder(&options.record_dir)?;
     let node = cluster::locate(kubectl, &options.target)?.node;
-    let folder = options.flight_dir.clone().or_else(|| monitors_folder(kubectl, &node));
-    let folder = folder.unwrap_or(USUAL_FOLDER.into());
+    let folder = options.flight_dir.clone().map_or_else(|| monitors_folder(kubectl, &node), Ok)?;
     let lifetime = SPARE.saturating_add(*options.pod.start_timeout);
     let pod = TracerPod::create(kubectl, &options.pod, &node, lifetime)?;
     pod.wait_until_running()?;
@@ -50,13 +49,14 @@ pub fn report(kubectl: &Kubectl, options: &Report) -> Result<Exit> {
     Tracer::start(&pod, &arguments, identity)?.wait(None, || Ok(()))
 }
 
-/// The folder on the node that the chart's monitor there records in.
-fn monitors_folder(kubectl: &Kubectl, node: &Name) -> Option<String> {
+/// The folder on the node that the chart's monitor there records in, or else the usual one.
+fn monitors_folder(kubectl: &Kubectl, node: &Name) -> Result<String> {
     let monitors = "-l app.kubernetes.io/name=viptrace,app.kubernetes.io/component=monitor";
-    let pods = kubectl
-        .get(&format!("pods --all-namespaces {monitors} --field-selector spec.nodeName={node}"))
-        .ok()?;
-    let volumes = pods["items"][0]["spec"]["volumes"].as_array()?;
-    let state = volumes.iter().find(|volume| volume["name"] == "state")?;
-    Some(format!("{}/recordings", state["hostPath"]["path"].as_str()?))
+    let pods = kubectl.get_if_possible(&format!(
+        "pods --all-namespaces {monitors} --field-selector spec.nodeName={node}"
+    ))?;
+    let mut volumes = pods["items"][0]["spec"]["volumes"].as_array().into_iter().flatten();
+    let state = volumes.find(|volume| volume["name"] == "state");
+    let path = state.and_then(|state| state["hostPath"]["path"].as_str());
+    Ok(path.map_or(USUAL_FOLDER.into(), |path| format!("{path}/recordings")))
 }

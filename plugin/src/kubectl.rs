@@ -48,6 +48,14 @@ impl Kubectl {
         let json = finish(self.command(&format!("get {words} -o json"), &[]).stdout_capture())?;
         serde_json::from_slice(&json).context("kubectl printed no JSON")
     }
+
+    /// For what can be done without. It gives null on any failure but an interrupt.
+    pub fn get_if_possible(&self, words: &str) -> Result<Value> {
+        self.get(words).or_else(|error| match terminal::was_interrupted() {
+            true => Err(error),
+            false => Ok(Value::Null),
+        })
+    }
 }
 
 /// Keeps the terminal's Ctrl-C from it. A credential plugin could not prompt from there, so this is

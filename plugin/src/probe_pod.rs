@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use tracer_fleet::{MESH_PROXIES, PROBE_POD};
 
 use crate::{
     cli::PodOptions,
@@ -26,20 +27,44 @@ pub enum Start {
     Failed(String),
 }
 
+/// Whether one of a node's pods can send probes to any Service.
+pub fn is_among(kubectl: &Kubectl, pods: &[Value]) -> Result<bool> {
+    for pod in pods.iter().filter(|pod| is_usable(pod)) {
+        let namespace = pod["metadata"]["namespace"].as_str().unwrap_or_default();
+        let policies = format!("networkpolicies.networking.k8s.io --namespace={namespace}");
+        if !each(&kubectl.get_if_possible(&policies)?["items"]).any(|it| may_confine(it, pod)) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Whether a policy of the pod's namespace may limit its egress. An expression is taken to match.
+fn may_confine(policy: &Value, pod: &Value) -> bool {
+    let labels = policy["spec"]["podSelector"]["matchLabels"].as_object();
+    each(&policy["spec"]["policyTypes"]).any(|direction| direction == "Egress")
+        && labels.into_iter().flatten().all(|(key, value)| pod["metadata"]["labels"][key] == *value)
+}
+
 /// Whether a listed pod has a network that probes can be sent from, straight to the node.
-pub fn is_usable(pod: &Value) -> bool {
-    let lists = ["containers", "initContainers"].map(|list| pod["spec"][list].as_array());
-    let mut containers = lists.into_iter().flatten().flatten();
+fn is_usable(pod: &Value) -> bool {
+    let mut containers =
+        each(&pod["spec"]["containers"]).chain(each(&pod["spec"]["initContainers"]));
     pod["spec"]["hostNetwork"] != true
         && pod["spec"]["runtimeClassName"].is_null()
         && pod["metadata"]["deletionTimestamp"].is_null()
         && pod["status"]["podIP"].is_string()
         && conditions(pod).any(|it| it["type"] == "Ready" && it["status"] == "True")
-        && !containers.any(|it| it["name"] == "istio-proxy" || it["name"] == "linkerd-proxy")
+        && !containers.any(|it| MESH_PROXIES.iter().any(|proxy| it["name"] == *proxy))
+        && pod["metadata"]["annotations"]["ambient.istio.io/redirection"] != "enabled"
 }
 
 fn conditions(object: &Value) -> impl Iterator<Item = &Value> {
-    object["status"]["conditions"].as_array().into_iter().flatten()
+    each(&object["status"]["conditions"])
+}
+
+fn each(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().into_iter().flatten()
 }
 
 /// It meets Pod Security's restricted level, and asks meshes to leave it alone.
@@ -49,7 +74,7 @@ pub fn create<'a>(
     node: &Name,
     lifetime: Duration,
 ) -> Result<OwnPod<'a>> {
-    OwnPod::create(kubectl, options, node, ("viptrace-probe", lifetime), |pod| {
+    OwnPod::create(kubectl, options, node, (PROBE_POD, lifetime), |pod| {
         let labels = &mut pod["metadata"]["labels"];
         labels["app.kubernetes.io/component"] = "probe".into();
         labels["sidecar.istio.io/inject"] = "false".into();
@@ -82,7 +107,7 @@ pub fn wait(pod: &OwnPod, deadline: Instant) -> Result<Start> {
         } else if status["podIP"].is_string() {
             return Ok(Start::Running);
         }
-        let warnings = told.iter().cloned().chain(warnings(pod, &object)).collect::<Vec<_>>();
+        let warnings = told.iter().cloned().chain(warnings(pod, &object)?).collect::<Vec<_>>();
         let complaint = warnings.iter().rfind(|words| is_about_network(words));
         first_complaint = first_complaint.or(complaint.map(|_| Instant::now()));
         let has_had_time = began.elapsed() >= timeout
@@ -105,22 +130,20 @@ pub fn wait(pod: &OwnPod, deadline: Instant) -> Result<Start> {
 }
 
 /// What the kubelet holds against the node, the pod and its sandbox. The most exact comes last.
-fn warnings(pod: &OwnPod, object: &Value) -> Vec<String> {
+fn warnings(pod: &OwnPod, object: &Value) -> Result<Vec<String>> {
     let namespace = &pod.options.pod_namespace;
     let selector = format!("involvedObject.name={},type=Warning", pod.name);
     // The caller may lack the right to read either.
-    let [node, events] = [
-        format!("node {}", pod.node),
-        format!("events --namespace={namespace} --field-selector {selector}"),
-    ]
-    .map(|what| pod.kubectl.get(&what).unwrap_or_default());
+    let node = pod.kubectl.get_if_possible(&format!("node {}", pod.node))?;
+    let events = format!("events --namespace={namespace} --field-selector {selector}");
+    let events = pod.kubectl.get_if_possible(&events)?;
     let is_unmet = |it: &&Value| it["status"] == "False" && it["message"].is_string();
     let of_node = conditions(&node).filter(is_unmet).filter(|it| it["type"] == "Ready");
     let of_pod =
         conditions(object).filter(is_unmet).filter(|it| it["type"] == "PodReadyToStartContainers");
     let mut events = events["items"].as_array().cloned().unwrap_or_default();
     events.sort_by_key(|event| event["lastTimestamp"].as_str().map(String::from));
-    of_node.chain(of_pod).chain(&events).filter_map(explanation).collect()
+    Ok(of_node.chain(of_pod).chain(&events).filter_map(explanation).collect())
 }
 
 fn is_about_network(words: &str) -> bool {

@@ -105,7 +105,8 @@ impl<'a> Session<'a> {
     /// Checks one node of many. Its recording is saved unless it is healthy.
     pub fn summarise(&self, node: &Name) -> Result<(VerdictSummary, Option<PathBuf>)> {
         let client = self.start_client(self.create(node)?, true)?;
-        let recent = Instant::now().checked_sub(RENEW_EVERY).unwrap_or_else(Instant::now);
+        let age = self.state.rest().max(RENEW_EVERY);
+        let recent = Instant::now().checked_sub(age).unwrap_or_else(Instant::now);
         let state = self.send_state(&client.tracer, recent)?;
         let result = tempfile::NamedTempFile::new()?;
         let sink = |run: Expression| run.stdout_path(result.path());
@@ -145,7 +146,7 @@ impl<'a> Session<'a> {
         let needs_pod = self.check().is_some()
             && is_whole_node
             && !names_client
-            && !self.state.pods_on(node)?.iter().flatten().any(probe_pod::is_usable);
+            && !probe_pod::is_among(self.kubectl, &self.state.pods_on(node)?.unwrap_or_default())?;
         let without = |why: &str| say(&format!("{node} has no pod to probe from: {why}"));
         let probe = match needs_pod
             .then(|| probe_pod::create(self.kubectl, &options.pod, node, self.lifetime()))

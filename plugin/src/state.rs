@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, Mutex},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -48,6 +48,8 @@ pub struct StateReader<'a> {
 struct Shared {
     text: Arc<str>,
     knows_policies: bool,
+    /// The time that reading it took.
+    cost: Duration,
 }
 
 /// What one node is told.
@@ -65,13 +67,21 @@ impl<'a> StateReader<'a> {
 
     /// None of the state is from before `since`.
     pub fn for_node(&self, node: &Name, since: Instant) -> Result<NodeState> {
-        let Shared { text, knows_policies } = self.shared(since)?;
+        let Shared { text, knows_policies, .. } = self.shared(since)?;
         let own = self.pods_on(node)?.map(|pods| document("Pod", pods));
         Ok(NodeState {
             knows_pods: own.is_some(),
             knows_policies,
             text: own.unwrap_or_default() + &text,
         })
+    }
+
+    /// The age to which shared state should serve, so that a large cluster is not listed without end.
+    pub fn rest(&self) -> Duration {
+        const REST_PER_WORK: u32 = 10;
+        const LONGEST: Duration = Duration::from_secs(120);
+        let kept = self.shared.lock().expect("no holder of this lock panics");
+        kept.as_ref().map_or(Duration::ZERO, |(_, it)| LONGEST.min(it.cost * REST_PER_WORK))
     }
 
     /// A node gets only its own: a pod's spec may hold secrets that another node has no right to.
@@ -88,6 +98,7 @@ impl<'a> StateReader<'a> {
     }
 
     fn read_shared(&self) -> Result<Shared> {
+        let began = Instant::now();
         let served = self.kubectl.command("api-resources --verbs=list -o name", &[]);
         // It fails if any one group is unavailable, and still lists the others.
         let served = served.stdin_null().stderr_null().read().unwrap_or_default();
@@ -100,7 +111,7 @@ impl<'a> StateReader<'a> {
                 None => knows_policies &= !resource.contains("policies"),
             }
         }
-        Ok(Shared { text: text.into(), knows_policies })
+        Ok(Shared { text: text.into(), knows_policies, cost: began.elapsed() })
     }
 
     /// None if it is forbidden, or newer than the cluster. `kind` is empty if only the items name theirs.

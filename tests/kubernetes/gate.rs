@@ -126,5 +126,12 @@ fn waits_for_the_proxys_pod(laptop: &Laptop, n3: &Node) {
     let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
     control.must("PATCH", &format!("{pods}/kube-proxy-x7k2p/status"), &ready);
     laptop.end(waiting).of("n3").expect_end("healthy", 0);
+
+    // A pod whose egress is limited would say little of the node.
+    let policies = "/apis/networking.k8s.io/v1/namespaces/default/networkpolicies";
+    let spec =
+        json!({"podSelector": {"matchLabels": {"app": "daemon"}}, "policyTypes": ["Egress"]});
+    control.must("POST", policies, &json!({"metadata": {"name": "closed"}, "spec": spec}));
+    passes_when_healthy(laptop);
     laptop.cluster.remove_pod(n3, app);
 }

@@ -37,8 +37,8 @@ fn a_strict_check_names_each_part_that_was_not_done() {
     expect_incomplete(&lab, "--from host", "no pod was probed from");
     lab.client.sh("ip -6 address flush dev eth0");
     expect_incomplete(&lab, "--from shop/client", "no IPv6 Service was probed from a pod");
-    lab.add_object(unready_pod("kube-system", "calico-node-abcde", "n1"));
-    expect_incomplete(&lab, "", "kube-system/calico-node-abcde is not Ready");
+    lab.add_object(unready_pod("kube-system", "rke2-canal-abcde", "n1"));
+    expect_incomplete(&lab, "", "kube-system/rke2-canal-abcde is not Ready");
 
     lab.edit(WEB, |web| web.missing_on = vec!["n1"]);
     lab.run(&lab.n1, "check --strict").expect_end("degraded", 1);
@@ -93,6 +93,36 @@ fn only_what_has_ceased_to_work_stops_a_check_with_a_baseline() {
     let run = compare(&before, &after);
     assert_eq!((services_in(&run, "regressed"), run.exit), (vec![LOCAL.0.into()], Some(1)));
     assert_eq!(compare(&after, &after).exit, Some(0));
+}
+
+#[test]
+fn a_policy_that_admitted_only_the_baselines_pod_does_not_stop_the_check() {
+    let lab = Lab::new();
+    let other = lab.n1.pod("tools/other", 9);
+    lab.list_pod(&other.backend);
+    lab.edit(WEB, |web| web.endpoints = vec![lab.web2.backend.clone()]);
+    lab.n2.sh_both("$iptables -I FORWARD -p tcp --dport 8080 -j DROP");
+    let [v4, v6] = lab.client.backend.ips;
+    lab.n2.sh(&format!(
+        "iptables -I FORWARD -s {v4} -j ACCEPT; ip6tables -I FORWARD -s {v6} -j ACCEPT"
+    ));
+    let before = lab.run(&lab.n1, "check --from shop/client");
+    let from = |pod: &str| {
+        lab.run(&lab.n1, &format!("check --from {pod} --baseline {}", before.recording.display()))
+    };
+    assert_eq!(services_in(&from("tools/other"), "regressed"), [WEB.0], "no policy explains it");
+
+    lab.add_object(json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+        "metadata": {"namespace": "shop", "name": "own"}, "spec": {"podSelector": {}}}));
+    let run = from("tools/other");
+    assert_eq!(
+        (services_in(&run, "new_failures"), run.exit),
+        (vec![WEB.0.into()], Some(0)),
+        "{run}"
+    );
+
+    lab.n2.sh_both("$iptables -D FORWARD 1");
+    assert_eq!(services_in(&from("shop/client"), "regressed"), [WEB.0], "the pod is the same");
 }
 
 #[test]

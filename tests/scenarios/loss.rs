@@ -74,6 +74,26 @@ fn loss_to_an_outside_address() {
 }
 
 #[test]
+fn loss_to_an_outside_client_counts_unless_it_is_on_the_internet() {
+    let lab = Lab::new();
+    let _app = app(&lab, &[&lab.n1]);
+    lab.edit(APP, |app| app.node_port = Some(30090));
+    lose_one_in(&lab.outside, 25);
+    let requests = || {
+        let trace = lab.trace(&lab.n1);
+        let node_port = &lab::Backend::host(11).port(30090)[..1];
+        lab.outside.connect(node_port, 10).all(|mut talk| talk.ask(40));
+        trace
+    };
+    requests().stop().expect_only("packet_loss", &["\"peer\":\"192.168.50.10\""]);
+
+    lab.outside.ip("address add 203.0.113.7/32 dev eth0");
+    lab.outside.ip("route add 192.168.50.11 dev eth0 src 203.0.113.7");
+    lab.n1.ip("route add 203.0.113.7 via 192.168.50.10");
+    requests().stays_quiet(10, "delivered");
+}
+
+#[test]
 fn drops_on_this_node_are_not_the_networks_loss() {
     let lab = Lab::new();
     let _app = app(&lab, &[&lab.n2]);

@@ -187,6 +187,17 @@ fn an_expired_watch_lists_again_and_a_forbidden_kind_is_unknown() {
 }
 
 #[test]
+fn no_peer_is_probed_until_a_busy_api_server_has_said_which_policies_there_are() {
+    let lab = Lab::new();
+    let api = ApiStub::start(&lab, &[]);
+    api.set_busy(Some(("/apis", 1)));
+    let monitor = lab.monitor(&lab.n1, "--no-cluster --kubeconfig kubeconfig");
+    assert!(api.requests()[1..].iter().all(|it| it == "/apis"), "{:?}", api.requests());
+    api.set_busy(None);
+    monitor.wait_until("a peer's result", |run| run.verdict["probed_peers"][0]["node"] == "n2");
+}
+
+#[test]
 fn a_busy_api_server_is_left_alone_for_as_long_as_it_asks_and_nothing_is_listed_again() {
     let lab = Lab::new();
     let api = ApiStub::start(&lab, &[]);

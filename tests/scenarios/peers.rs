@@ -45,6 +45,16 @@ fn a_peer_that_does_not_answer_is_named() {
 }
 
 #[test]
+fn a_peer_that_is_down_is_not_this_nodes_fault() {
+    let (lab, n3, _web3) = three_nodes();
+    lab.edit(THIRD, |it| it.spec = json!({"clusterIP": "None", "clusterIPs": ["None"]}));
+    n3.ip("link set eth0 down");
+    let run = lab.run(&lab.n1, "check --peers --no-audit");
+    run.expect_end("healthy", 1);
+    assert_eq!(of_peers(&run), [json!(["n3", "neighbor_failed", "network"])]);
+}
+
+#[test]
 fn a_path_that_this_node_breaks_is_its_own_fault() {
     let (lab, _n3, _web3) = three_nodes();
     lab.n1.sh("bridge fdb del 02:00:00:00:01:03 dev flannel.1");
@@ -120,13 +130,16 @@ fn a_monitor_finds_a_silent_peer_that_no_client_calls_and_sees_it_return() {
         (run.status(), of_peers(&run)),
         ("healthy", vec![json!(["n3", "no_reply", "network"])])
     );
+    // A probe that is still open gets through with its next SYN, and is then no failure.
+    monitor.wait_until("a third round", |run| run.verdict["failed"].as_u64() > Some(6));
     n3.sh("iptables -F INPUT");
     monitor.wait_until("its return", |run| peers(run)["n3"] == true && run.findings().is_empty());
     monitor.wait_for_log("cleared no_reply on n3");
     monitor.stop();
     let mut report = std::process::Command::new(lab::binary("viptrace"));
     report.args(["report", "-o", "json", "--last", "1h"]).arg(lab.file("flight"));
-    assert_eq!(of_peers(&Run::of(report)), [json!(["n3", "no_reply", "network"])]);
+    let run = Run::of(report);
+    assert_eq!(of_peers(&run), [json!(["n3", "no_reply", "network"])], "{run}");
 
     let monitor = lab.monitor(&lab.n1, "--probe-interval 1s --no-peers");
     let run = monitor.wait_until("three rounds", |run| run.verdict["flows"].as_u64() > Some(20));

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use lab::{APP, Conversation, Lab, Run};
+use lab::{APP, APP_PORT, Conversation, Lab, Run};
 
 use crate::slow::CLIENTS;
 
@@ -25,6 +25,8 @@ fn stays_quiet(
     let _app = lab.app(&[&lab.n1, &lab.n2, &lab.n2], serve);
     let trace = lab.trace(&lab.n1);
     lab.client.connect(&APP.both(), CLIENTS).all(talk);
+    // A program that another test is starting holds a copy of each socket for a moment.
+    lab::wait_for("every close", || lab.client.sh("ss -Htn state established").is_empty());
     let run = trace.stays_quiet(2 * CLIENTS, "delivered");
     run.expect_end("healthy", 0);
     run
@@ -43,10 +45,34 @@ fn a_sink_that_never_answers() {
 }
 
 #[test]
+fn a_sink_that_closes_by_reset() {
+    let run = stays_quiet(
+        |_, talk| std::io::copy(&mut &talk.0, &mut std::io::sink()).and_then(|_| talk.reset()),
+        |mut talk| {
+            talk.say().and_then(|()| talk.0.shutdown(Shutdown::Write)).map(|()| drop(talk.drain()))
+        },
+    );
+    assert_eq!(run.measured(APP.0, "/resets/backend"), 2 * CLIENTS as u64, "{run}");
+}
+
+#[test]
 fn long_polls_that_are_slow_on_every_backend() {
     let run =
         stays_quiet(|at, talk| talk.answer_after(600 + 300 * at as u64), |mut talk| talk.ask(2));
     assert_eq!(run.measured(APP.0, "/requests"), 4 * CLIENTS as u64, "{run}");
+}
+
+/// The kubelet's probes reach only the backend on its own node, and that answers them at once.
+#[test]
+fn long_polls_beside_quick_probes_from_the_host() {
+    let lab = Lab::new();
+    let app = lab.app(&[&lab.n1, &lab.n2], |at, talk| talk.answer_after(700 * at as u64));
+    let [local, remote] = [0, 1].map(|at| app.pods[at].backend.port(APP_PORT));
+    let trace = lab.trace(&lab.n1);
+    lab.n1.connect(&local, 3).all(|mut talk| talk.ask(1));
+    lab.client.connect(&remote, 3).all(|mut talk| talk.ask(1));
+    let run = trace.stays_quiet(12, "delivered");
+    assert_eq!(run.measured(APP.0, "/requests"), 12, "{run}");
 }
 
 #[test]
@@ -116,7 +142,8 @@ fn watches_and_other_streams() {
 #[test]
 fn a_server_that_closes_an_idle_connection_just_as_it_is_used() {
     let serve = |at, mut talk: Conversation| {
-        talk.hear().and_then(|()| talk.say())?;
+        // After an answer that took a while, its kernel acknowledges the next request at once.
+        talk.hear().map(|()| pause(50 * at as u64)).and_then(|()| talk.say())?;
         // It closes before the request comes, or with the request unread.
         if at == 1 { Ok(pause(300)) } else { talk.0.peek(&mut [0]).map(drop) }
     };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, process::Stdio};
 
-use lab::{API, Backend, DNS, LOCAL, Lab, Run, Server, Service, Vip, WEB};
+use lab::{API, Backend, LOCAL, Lab, Run, Server, Service, Vip, WEB};
 use serde_json::Value;
 
 fn hops(flow: &Value, field: &str) -> Vec<String> {
@@ -278,11 +278,13 @@ fn the_kernels_log_shows_only_when_very_verbose() {
     let lab = Lab::new();
     for (flag, shows) in [("-v", false), ("-vv", true)] {
         let output = lab
-            .viptrace(&lab.n1, &format!("check --to {} -o json {flag}", DNS.0))
+            .viptrace(&lab.n1, &format!("check --to {} -o json {flag}", WEB.0))
             .output()
             .unwrap();
-        assert_eq!(String::from_utf8_lossy(&output.stderr).contains("reported packet"), shows);
-        assert_eq!(Run::parse(&output.stdout).status(), "healthy");
+        let log = String::from_utf8_lossy(&output.stderr);
+        let lines = ["reported packet", "reported handshake"];
+        assert_eq!(lines.map(|line| log.contains(line)), [shows; 2], "{log}");
+        assert_eq!(Run::parse(&output.stdout).status(), "healthy", "{log}");
     }
 }
 

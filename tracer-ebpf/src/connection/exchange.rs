@@ -180,15 +180,27 @@ impl Exchange {
         }
     }
 
-    /// Returns whether a reset from `by` cuts a request off, and is not the end of a used connection.
+    /// Returns whether the reported reset cuts a request off, and is not the end of a used connection.
     /// `acked` is the acknowledgement number that it has, if any.
     #[inline(always)]
-    pub fn is_cut_off(&self, by: u8, acked: Option<u32>, client_has_closed: bool) -> bool {
-        let is_from_server = matches!(by, sender::SERVER | sender::SERVERS_HOST);
+    pub fn is_cut_off(
+        &self,
+        report: &Report,
+        acked: Option<u32>,
+        client_has_closed: bool,
+        around: &impl Surroundings,
+    ) -> bool {
+        let is_from_server = matches!(report.reset_by, sender::SERVER | sender::SERVERS_HOST);
         let crossed_request = acked == Some(self.request_seq);
-        let closes_idle = self.follows_pause != 0 && self.ack_ns == 0;
-        let is_usual_end =
-            client_has_closed || (is_from_server && (crossed_request || closes_idle));
-        self.is_waiting() && !self.is_only_control() && !(self.was_used != 0 && is_usual_end)
+        // The server's kernel may acknowledge a request that the server then closes on, unread.
+        let waited = around.nanoseconds().wrapping_sub(self.asked_at);
+        let is_prompt = self.ack_ns == 0 || waited < report.handshake_ns + QUICK_NS;
+        let closes_idle = self.follows_pause != 0 && is_prompt;
+        let is_usual_end = match self.was_used {
+            // A sink reads to the end, and never answers.
+            0 => client_has_closed && is_from_server,
+            _ => client_has_closed || (is_from_server && (crossed_request || closes_idle)),
+        };
+        self.is_waiting() && !self.is_only_control() && !is_usual_end
     }
 }

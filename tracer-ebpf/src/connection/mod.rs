@@ -252,9 +252,11 @@ impl Connection {
         (report.reset_reason, self.is_closed) = (self.reset_reason, 1);
         if self.to_client.has_ended != 0 {
             return;
-        } else if at.is_to_server {
+        }
+        let client_has_closed = self.to_server.has_ended != 0;
+        if at.is_to_server {
             self.exchange.give_up(true, report, around);
-        } else if self.exchange.is_cut_off(by, acked, self.to_server.has_ended != 0) {
+        } else if self.exchange.is_cut_off(report, acked, client_has_closed, around) {
             report.event = event::REQUEST_RESET;
             report.requests += 1;
             self.unexplained_reset_by = if self.reset_reason == 0 { by } else { 0 };

@@ -8,6 +8,7 @@ use aya_ebpf::{
     macros::{raw_tracepoint, sock_ops},
     programs::{RawTracePointContext, SockOpsContext},
 };
+use aya_log_ebpf::debug;
 use tracer_ebpf::{
     key,
     packet::Tuple,
@@ -23,7 +24,7 @@ use crate::{
     kernel::{
         KernelPtr, address_of, field, member, netns_of_socket, set_addresses, tuple_of_socket,
     },
-    maps::{NAMESPACES, emit, header},
+    maps::{NAMESPACES, emit, header, setting},
     state::{FlowInfo, SOCKETS},
 };
 
@@ -88,7 +89,16 @@ fn handshake(ctx: &SockOpsContext) -> Option<()> {
         (record.header, record.tuple, record.key) = (header(hook, netns, cookie, 0), tuple, key);
         (record.bytes_acked, record.segments_acked, record.payload) = (0, 0, 0);
     });
+    if setting!(logs) != 0 {
+        log(ctx, hook, key);
+    }
     Some(())
+}
+
+/// Only a small program can log. In the tc programs, this takes the verifier past its limit.
+#[inline(never)]
+fn log(ctx: &SockOpsContext, hook: u32, key: u64) {
+    debug!(ctx, "socket hook {}: reported handshake {:x}", hook, key);
 }
 
 #[sock_ops]

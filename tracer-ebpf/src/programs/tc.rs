@@ -5,7 +5,6 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use aya_log_ebpf::debug;
 use tracer_ebpf::{
     packet::{Packet, fragment, kind},
     parse::{Bytes, hide_fields, parse, skip_ethernet},
@@ -100,9 +99,6 @@ fn follow_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) -> Opti
     if packet.fragment == fragment::FIRST && packet.kind == kind::DATAGRAM {
         fragments::store_first(packet);
     }
-    if setting!(logs) != 0 {
-        log(ctx, hook, packet.key);
-    }
     Some(())
 }
 
@@ -132,11 +128,6 @@ fn report(ctx: &TcContext, packet: &Packet, context: &HookContext) {
         record.macs = LinearData::of(ctx).load(0).filter(|_| context.ethernet).unwrap_or_default();
         record.dns = context.dns;
     });
-}
-
-#[inline(never)]
-fn log(ctx: &TcContext, hook: u32, key: u64) {
-    debug!(ctx, "tc hook {}: reported packet {:x}", hook, key);
 }
 
 macro_rules! program {

@@ -13,4 +13,7 @@ pub use condition::{CONDITION, VerdictSummary};
 pub use node::{NodeObject, NodeResult};
 pub use page::{Page, coloured, printable, status_style};
 pub use table::Fleet;
-pub use tracer_core::model::report::Status;
+pub use tracer_core::model::{
+    cluster::{MESH_PROXIES, PROBE_POD},
+    report::Status,
+};

@@ -72,7 +72,11 @@ pub fn join(results: &[NodeResult]) -> Vec<MeshFinding> {
     let mut found = by_zone
         .filter_map(|((one, its), (other, theirs))| mesh.split([&its, &theirs], Some([one, other])))
         .collect_vec();
-    let groups = mesh.groups().into_iter().tuple_combinations();
+    // Of the nodes that a selector left out, it is not known whether they reach each other.
+    let chosen: Nodes<'_> = results.iter().map(|it| &*it.node).collect();
+    let left_out = mesh.failing.iter().map(|(_, to)| *to);
+    let left_out = left_out.filter(|it| !chosen.contains(it) && !mesh.neighbours.contains_key(it));
+    let groups = mesh.groups().into_iter().chain([left_out.collect()]).tuple_combinations();
     found.extend(groups.filter_map(|(one, other)| mesh.split([&one, &other], None)));
     found.extend(mesh.culprits());
     found.extend(mesh.rest());
@@ -192,6 +196,18 @@ mod tests {
         zone: impl Fn(usize) -> Option<usize>,
         fails: impl Fn(usize, usize) -> bool,
     ) -> Vec<String> {
+        summaries(&results((nodes, fan_out), zone, fails))
+    }
+
+    fn summaries(results: &[NodeResult]) -> Vec<String> {
+        join(results).iter().map(|it| it.summary().into()).collect()
+    }
+
+    fn results(
+        (nodes, fan_out): (usize, usize),
+        zone: impl Fn(usize) -> Option<usize>,
+        fails: impl Fn(usize, usize) -> bool,
+    ) -> Vec<NodeResult> {
         let result = |from: usize| {
             let peers = (1..=fan_out).map(|step| (from + step) % nodes);
             let name = |to| format!("n{to}");
@@ -203,7 +219,17 @@ mod tests {
             let zone = zone(from).map(|zone| format!("z{zone}"));
             NodeResult { node: name(from), zone, summary, is_stale: false, age: None, lasted: None }
         };
-        join(&(0..nodes).map(result).collect_vec()).iter().map(|it| it.summary().into()).collect()
+        (0..nodes).map(result).collect()
+    }
+
+    #[test]
+    fn nodes_that_a_selector_left_out_are_not_each_blamed_for_a_split() {
+        let all = results((6, 5), |_| None, |from, to| (from < 3) != (to < 3));
+        let said =
+            "the nodes are split: 9 paths fail between n0, n1, n2 and the other side, n3, n4, n5";
+        assert_eq!(summaries(&all[..3]), [said]);
+        let found = summaries(&results((6, 5), |_| None, |from, to| from == 5 || to == 5)[..3]);
+        assert!(matches!(&found[..], [only] if only.starts_with("n5 is the likely")), "{found:?}");
     }
 
     #[test]

@@ -98,8 +98,9 @@ impl NodeObject {
     /// What its monitor last published.
     pub fn published(&self, now: SystemTime, stale_after: Duration) -> NodeResult {
         let Some(ours) = self.condition(CONDITION) else {
-            let why = "no monitor has published here: run `viptrace monitor --publish`";
-            return NodeResult { age: None, ..self.checked(VerdictSummary::unknown(why.into())) };
+            let why = self.obstacle().unwrap_or("run `viptrace monitor --publish`");
+            let why = format!("no monitor has published here: {why}");
+            return NodeResult { age: None, ..self.checked(VerdictSummary::unknown(why)) };
         };
         let age_of = |time: &Option<String>| {
             let time = humantime::parse_rfc3339(time.as_ref()?).ok()?;

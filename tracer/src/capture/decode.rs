@@ -62,6 +62,7 @@ pub fn decode(names: &Names, sent: &mut SentPackets, bytes: &[u8]) -> Option<Obs
                 _ => Point::Xdp,
             };
             let (record, rest) = record::Sighting::ref_from_prefix(bytes).ok()?;
+            tracing::debug!("hook {}: reported packet {:x}", header.hook, record.packet.key);
             sighting(record, point, rest)
         }
         hook::DROP => {

@@ -137,10 +137,10 @@ impl Capture {
             ),
             None => Cow::Borrowed(aya::include_bytes_aligned!("../../bpf/viptrace.o")),
         };
-        let verbosity = if logs { VerifierLogLevel::default() } else { VerifierLogLevel::STATS };
         let mut ebpf = EbpfLoader::new()
             .btf(None)
-            .verifier_log_level(verbosity)
+            // A log of each instruction that is verified would take minutes.
+            .verifier_log_level(VerifierLogLevel::STATS)
             .map_max_entries("EVENTS", if is_monitor { 4 << 20 } else { 16 << 20 })
             .override_global("SETTINGS", settings.as_bytes(), true)
             .override_global(aya_log::LEVEL, &log_level, true)

@@ -157,11 +157,11 @@ async fn attempt(mut config: Config) -> Result<(Client, String)> {
 }
 
 pub async fn ping(client: &Client) -> Result<()> {
-    let asked = request::perform(client, hyper::Request::get("/version").body(Vec::new())?);
+    let asked = request::fetch(client, hyper::Request::get("/version").body(Vec::new())?);
     match tokio::time::timeout(ANSWER, asked).await.context("no answer")? {
         // A server that is busy, or that keeps its version to itself, has answered all the same.
         Err(error) if error.is::<Refusal>() => Ok(()),
-        result => result,
+        result => result.map(drop),
     }
 }
 

@@ -102,7 +102,15 @@ impl ApiWatcher {
 
     async fn stay_connected(&mut self) -> Result<Infallible> {
         let Connection { client, from } = self.access.connect().await?;
-        let others = watch::other_policies(&client).await;
+        let first_list = tokio::time::Instant::now() + FIRST_LIST;
+        let mut discovery = std::pin::pin!(watch::other_policies(&client));
+        let others = match timeout_at(first_list, &mut discovery).await {
+            Ok(others) => others?,
+            Err(_) => {
+                self.report_stale(&format!("{from} is slow to list"));
+                discovery.await?
+            }
+        };
         let mut events = watch::everything(&client, &self.node, &others, self.peers.as_ref());
         let wanted = [&KINDS[..], &others].concat();
         let mut cache = WatchCache {
@@ -110,7 +118,7 @@ impl ApiWatcher {
             wanted,
             ..WatchCache::default()
         };
-        let mut due = Some(tokio::time::Instant::now() + FIRST_LIST);
+        let mut due = Some(first_list);
         loop {
             let next = match due {
                 // Under a steady stream of events, the timeout alone would never fire.

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use itertools::Itertools;
 use serde_json::Value;
 use tracer_core::model::{
-    cluster::{Node, Pod, Policy},
+    cluster::{MESH_PROXIES, Node, Pod, Policy},
     net::Family,
     service::{
         Endpoint, EndpointDetails, EndpointState, LastChanges, Name, Service, ServiceDetails,
@@ -231,8 +231,6 @@ fn slice(name: Name, object: Fields<'_>) -> Result<Object> {
 }
 
 fn pod(name: Name, object: Fields<'_>) -> Result<Object> {
-    const PROXIES: [&str; 5] =
-        ["istio-proxy", "linkerd-proxy", "envoy-sidecar", "consul-dataplane", "kuma-sidecar"];
     const SANDBOXES: [&str; 4] = ["kata", "gvisor", "runsc", "firecracker"];
     if object.is("/status/phase", "Succeeded") || object.is("/status/phase", "Failed") {
         return Ok(Object::Pod(name, None));
@@ -261,7 +259,7 @@ fn pod(name: Name, object: Fields<'_>) -> Result<Object> {
         restarts: restarts.into_iter().flatten().fold(0, u32::saturating_add),
         created: object.time("/metadata/creationTimestamp"),
         meshed: containers
-            .any(|container| PROXIES.iter().any(|proxy| container.is("/name", proxy)))
+            .any(|container| MESH_PROXIES.iter().any(|proxy| container.is("/name", proxy)))
             || object.is("/metadata/annotations/ambient.istio.io~1redirection", "enabled"),
         sandboxed: SANDBOXES.iter().any(|sandbox| runtime.contains(sandbox))
             || labels.get("kubevirt.io").is_some_and(|role| role == "virt-launcher"),

@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use http_body_util::{BodyExt, Limited};
-use hyper::{Request, StatusCode, header::RETRY_AFTER};
+use hyper::{Request, StatusCode, body::Bytes, header::RETRY_AFTER};
 use kube::{Client, client::Body};
 use serde_json::Value;
 
@@ -67,10 +67,10 @@ pub fn fail<T>(code: StatusCode, status: &Value, retry_after: Option<u64>) -> Re
     }
 }
 
-/// Sends a request whose answer is of no interest. That is read, so that its connection can be used again.
-pub async fn perform(client: &Client, request: Request<Vec<u8>>) -> Result<()> {
+/// Gives the whole of a short answer. Its connection can then be used again.
+pub async fn fetch(client: &Client, request: Request<Vec<u8>>) -> Result<Bytes> {
     let body = send(client, request).await?;
-    Ok(tokio::time::timeout(ANSWER, body.collect()).await.context("no answer")?.map(drop)?)
+    Ok(tokio::time::timeout(ANSWER, body.collect()).await.context("no answer")??.to_bytes())
 }
 
 /// How long a busy server wants to be left alone, if that is what this error says.

@@ -18,7 +18,7 @@ use super::{
     list::list,
     objects::Object,
     peer_nodes::PeerNodes,
-    request::Refusal,
+    request::{self, Refusal},
 };
 use crate::background::jittered;
 
@@ -59,24 +59,39 @@ pub type Events = LocalBoxStream<'static, Result<WatchEvent>>;
 
 /// The further kinds of policy that the cluster has. Asking for those that it lacks would cost each
 /// node several requests a minute.
-pub async fn other_policies(client: &Client) -> Vec<Kind> {
-    let find = async {
-        let groups = client.list_api_groups().await.ok()?.groups;
-        let served = groups.iter().flat_map(|group| &group.versions);
-        let mut kinds = Vec::new();
-        for version in served.map(|version| &version.group_version) {
-            let mut its = Vec::from_iter(
-                Kind::OTHER_POLICIES.into_iter().filter(|it| it.api_version() == version),
-            );
-            if !its.is_empty() {
-                let listed = client.list_api_group_resources(version).await.ok()?.resources;
-                its.retain(|kind| listed.iter().any(|resource| resource.kind == kind.name()));
-                kinds.append(&mut its);
-            }
+pub async fn other_policies(client: &Client) -> Result<Vec<Kind>> {
+    let groups = discover(client, "/apis").await?;
+    let served = each(&groups["groups"]).flat_map(|group| each(&group["versions"]));
+    let mut kinds = Vec::new();
+    for version in served.filter_map(|version| version["groupVersion"].as_str()) {
+        let mut its = Vec::from_iter(
+            Kind::OTHER_POLICIES.into_iter().filter(|it| it.api_version() == version),
+        );
+        if !its.is_empty() {
+            let listed = discover(client, &format!("/apis/{version}")).await?;
+            its.retain(|kind| each(&listed["resources"]).any(|it| it["kind"] == kind.name()));
+            kinds.append(&mut its);
         }
-        Some(kinds)
-    };
-    tokio::time::timeout(access::ANSWER, find).await.ok().flatten().unwrap_or_default()
+    }
+    Ok(kinds)
+}
+
+fn each(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().into_iter().flatten()
+}
+
+/// Reads a discovery document, which is null if the server has none. It waits for a busy server,
+/// because a kind of policy that is missed would have its silence taken for a broken path.
+async fn discover(client: &Client, path: &str) -> Result<Value> {
+    loop {
+        let answer = request::fetch(client, hyper::Request::get(path).body(Vec::new())?).await;
+        match answer.map_err(anyhow::Error::downcast) {
+            Ok(body) => return Ok(serde_json::from_slice(&body)?),
+            Err(Ok(Refusal::Busy(wait))) => sleep(wait).await,
+            Err(Ok(Refusal::Denied(_) | Refusal::Expired)) => return Ok(Value::Null),
+            Err(Err(error)) => return Err(error),
+        }
+    }
 }
 
 /// With `peers`, only those other Nodes are read. Without it, all are.

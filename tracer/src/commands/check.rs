@@ -84,7 +84,7 @@ impl Check {
         let probing = Probing::new(&node, self.probes.options(self.peers), rounds);
         let auditing = (!self.no_audit).then(|| Auditing::start(&node)).transpose()?;
         let session = Session { auditing, ..self.output.session(node, Some(probing))? };
-        let must_finish = self.strict || self.summary;
+        let must_finish = self.strict || self.summary || self.baseline.is_some();
         let verdict =
             session.run(Until { probes_done: true, must_finish, ..Until::default() }).await?;
         if self.summary {

@@ -38,7 +38,7 @@ Examples:
 pub struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// Log more; twice adds the kernel programs' own log
+    /// Log more; twice adds each packet and handshake that the kernel programs report
     #[arg(short, long, action = ArgAction::Count, global = true)]
     pub verbose: u8,
 }

@@ -164,13 +164,13 @@ impl Writer {
         let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
         let (nodes, options) = (Request::new(Kind::Node.path()), PatchParams::default());
         let patch = nodes.patch_subresource("status", &self.node, &options, &patch)?;
-        timeout(access::ANSWER, request::perform(&client, patch)).await.context("no answer")??;
+        timeout(access::ANSWER, request::fetch(&client, patch)).await.context("no answer")??;
         if verdict_summary
             .is_an_event_after(self.written.as_ref().map(|last| &last.verdict_summary))
         {
             let event = serde_json::to_vec(&self.event(&verdict_summary, now))?;
             let create = Request::new(EVENTS).create(&PostParams::default(), event)?;
-            if let Err(error) = request::perform(&client, create).await {
+            if let Err(error) = request::fetch(&client, create).await {
                 tracing::warn!("cannot publish an Event: {}", access::reason(&error));
             }
         }

@@ -13,7 +13,8 @@ const HOST_LINK: &str = "cilium_host";
 const PROGRAMS: &str = "cil_";
 
 pub(super) const DATAPATH: Datapath = Datapath {
-    agent_pods: &["cilium"],
+    // GKE calls the agent anetd.
+    agent_pods: &["cilium", "anetd"],
     cni: Some(Cni::with_link("Cilium", "cilium-cni", HOST_LINK)),
     proxy: detect,
     runs_in_bpf: runs_on,

@@ -115,8 +115,9 @@ impl Cni {
 
 /// Whether a pod with this name is a CNI's or a Service proxy's.
 pub fn is_network_agent(pod: &str) -> bool {
-    ALL.iter().any(|datapath| starts_with_any(pod, datapath.agent_pods))
-        || contains_any(pod, &["multus", "cni"])
+    let own_name = ["rke2-", "openshift-"].iter().find_map(|vendor| pod.strip_prefix(vendor));
+    ALL.iter().any(|datapath| starts_with_any(own_name.unwrap_or(pod), datapath.agent_pods))
+        || contains_any(pod, &["multus", "cni", "azure-cns"])
 }
 
 /// Whether an interface leads to a namespace that a CNI keeps for itself.

@@ -79,6 +79,9 @@ impl Totals {
             Some(window) => window.retire(judgement),
             None => self.retired.add(judgement),
         }
+        if let Some(spans) = self.spans.as_mut().filter(|_| judgement.is_lost_lookup()) {
+            spans.add_lost_flow(judgement);
+        }
     }
 
     /// The verdict on the whole run, or on its latest round.

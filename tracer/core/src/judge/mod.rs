@@ -14,6 +14,7 @@ use crate::{
     facts::Diagnosis,
     flows::{DropKind, Failure, Flow, Interest, PATIENCE, Path, Progress},
     model::{
+        cause::Cause,
         cause::{AppliesTo, Revised, Scope, Shown},
         net::{Protocol, Time},
         packet::Kind,
@@ -56,6 +57,15 @@ pub struct Judgement {
     pub handshakes: Option<Times>,
     /// For a flow that failed of a lost lookup, the row of measured traffic that it counts in.
     pub row: Option<Arc<(RowKey, RowNames)>>,
+}
+
+impl Judgement {
+    /// Whether the flow failed of a lost lookup, which counts towards `packet_loss`.
+    pub fn is_lost_lookup(&self) -> bool {
+        self.interest == Interest::Judged
+            && self.excuse.is_none()
+            && self.report.cause.is_some_and(Cause::is_of_traffic)
+    }
 }
 
 /// Durations in nanoseconds, added up.

@@ -42,6 +42,8 @@ impl Tried {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Baseline {
     pub results: BTreeMap<Tried, Option<Cause>>,
+    /// The clients that its probes were sent from.
+    pub probed_from: Vec<String>,
 }
 
 /// One line of a comparison.
@@ -61,7 +63,7 @@ pub struct BaselineReport {
     pub regressed: Vec<Compared>,
     pub mended: Vec<Compared>,
     pub still_failing: Vec<Compared>,
-    /// What fails now, and was not tried then.
+    /// What fails now and was not tried then, or only from a pod that a policy may treat otherwise.
     pub new_failures: Vec<Compared>,
     /// What worked then, and has no result now although it still exists.
     pub not_tried: Vec<Compared>,

@@ -230,7 +230,8 @@ impl Finding {
 /// What a sliding window needs to know of a finding's flows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct FindingHistory {
-    /// When one last failed.
+    /// When the first began to fail, and when one last failed.
+    pub first: Option<Time>,
     pub last: Time,
     /// One of them kept failing.
     pub persists: bool,

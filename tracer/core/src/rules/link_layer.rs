@@ -14,6 +14,7 @@ use crate::{
     },
     flows::{DropKind, Failure, Path, got_no_neighbor_entry},
     model::{
+        cause::Scope,
         host::Role,
         query::{NeighborOf, Setting},
     },
@@ -114,14 +115,19 @@ pub fn neighbor_failed(case: &Case<'_>) -> RuleResult {
         Some(loss) if got_no_neighbor_entry(loss.drop) => table_is_full(case, loss, next_hop),
         _ => {
             let peer = case.world.cluster.nodes().find(|node| node.addresses.contains(&address));
+            let peer = peer.map(|node| node.name.clone());
+            // Every node that probes a peer that is down would otherwise call itself degraded.
+            let is_probed = peer.is_some() && peer.as_deref() == case.flow.probed_peer.as_deref();
+            let scope = if is_probed { Scope::Network } else { Scope::Node };
             Ok(Diagnosis::of(NeighborSilent {
                 next_hop,
-                peer: peer.map(|node| node.name.clone()),
+                peer,
                 destination: dst,
                 drop: loss.map(|loss| case.drop_site(loss)),
                 entry: entry.cloned(),
                 route,
-            }))
+            })
+            .scope(scope))
         }
     }
 }

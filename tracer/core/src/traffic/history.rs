@@ -96,6 +96,10 @@ impl TrafficHistory {
     pub fn keep_answer(&mut self, query: &Query, answer: &Answer) {
         if self.answers.len() >= MOST_ANSWERS {
             self.answers.retain(|query, _| !matches!(query, Query::Conntrack(_)));
+            // Interfaces come and go with their pods. What is still needed is asked for again.
+            if self.answers.len() >= MOST_ANSWERS / 2 {
+                self.answers.retain(|query, _| !matches!(query, Query::Qdiscs(_)));
+            }
         }
         let new = || [answer.clone(), answer.clone()];
         self.answers.entry(query.clone()).or_insert_with(new)[1] = answer.clone();

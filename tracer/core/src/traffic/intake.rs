@@ -88,18 +88,18 @@ impl Intake {
         to: &mut TrafficTally,
     ) {
         let PathTraffic { client, frontend, backend, measures } = path;
-        let client_node = self.remote(*client, world).filter(|it| matches!(it, Remote::Node(_)));
+        let remote_client = self.remote(*client, world).filter(is_nearby);
         let server = self.remote(backend.ip(), world);
         world.history.traffic.note(backend.ip(), server, &measures.to_server, period);
-        world.history.traffic.note(*client, client_node.clone(), &measures.to_client, period);
+        world.history.traffic.note(*client, remote_client.clone(), &measures.to_client, period);
 
         let tuple =
             Tuple { proto: Protocol::Tcp, src: SocketAddr::new(*client, 0), dst: *frontend };
         let Some(flow) = measured_flow(tuple, period.until, world) else { return };
         let (key, names) = self.row_of(&flow, *backend, world);
         self.lately.measures.merge(measures);
-        if let Some(node) = client_node.filter(|_| key.judged.loss) {
-            to.to_clients.entry(node).or_default().merge(&measures.to_client);
+        if let Some(client) = remote_client.filter(|_| key.judged.loss) {
+            to.add_to_client(&client, &measures.to_client);
         }
         if let Some(row) = to.row(&key, &names) {
             row.sums.measures.merge(measures);
@@ -173,6 +173,15 @@ impl Intake {
         let (frontend, client, is_probe) =
             (flow.asked.dst, flow.client.kind(), flow.probe.is_some());
         (RowKey { frontend, backend, proto: flow.proto(), client, judged, is_probe }, names)
+    }
+}
+
+/// A client on the internet loses packets all day, on a network that is nobody's here to mend.
+fn is_nearby(client: &Remote) -> bool {
+    match client {
+        Remote::Node(_) => true,
+        Remote::Address(IpAddr::V4(ip)) => ip.is_private(),
+        Remote::Address(IpAddr::V6(ip)) => ip.is_unique_local(),
     }
 }
 

@@ -38,6 +38,11 @@ impl PeerTraffic<'_> {
         Ratio { part: self.sent.lost.saturating_add(self.lost_flows), whole: self.sent.sent }
     }
 
+    /// Whether only clients are there, and nothing that was sent to them was lost.
+    pub fn is_sound_client(&self) -> bool {
+        self.rows.is_empty() && self.sent.lost == 0
+    }
+
     fn is_lossy(&self, limits: &Thresholds) -> bool {
         let Ratio { part, whole } = self.loss();
         part >= limits.loss_packets.into()
@@ -79,8 +84,8 @@ impl TrafficTally {
             peer.lost_flows += row.lost_flows;
             peer.rows.push((key, row));
         }
-        for (node, segments) in &self.to_clients {
-            peers.entry(node).or_default().sent.merge(segments);
+        for (client, segments) in &self.to_clients {
+            peers.entry(client).or_default().sent.merge(segments);
         }
         peers
     }

@@ -91,7 +91,7 @@ struct Row {
 #[derive(Clone, Default)]
 pub struct TrafficTally {
     rows: BTreeMap<RowKey, Row>,
-    /// What was sent to the clients on each other node.
+    /// What was sent to the clients on each other node, and to each outside client.
     to_clients: BTreeMap<Remote, Segments>,
     queues: BTreeMap<IfIndex, queues::Queue>,
     has_left_out: bool,
@@ -107,6 +107,8 @@ pub struct TrafficFinding {
     backends: Vec<SocketAddr>,
     /// The flows that failed of it.
     pub lost_flows: u64,
+    /// In the replay of a monitor's recording, the start and the end of the first window that had it.
+    first_window: Option<(Time, Time)>,
 }
 
 /// All of a tally's rows for one backend of one Service port.
@@ -162,9 +164,10 @@ impl TrafficFinding {
             evidence: said.evidence,
             next: said.next,
             example: None,
-            history: FindingHistory { last: Time(0), ..FindingHistory::default() },
+            history: FindingHistory::default(),
         };
-        Self { finding, subjects: BTreeSet::new(), backends: Vec::new(), lost_flows: 0 }
+        let (subjects, backends) = (BTreeSet::new(), Vec::new());
+        Self { finding, subjects, backends, lost_flows: 0, first_window: None }
     }
 
     /// Whether a finding about failed flows already explains the same traffic.
@@ -177,7 +180,12 @@ impl TrafficFinding {
             }
             _ => true,
         };
+        let is_at_same_time = |other: &&Finding| {
+            let FindingHistory { first, last, .. } = other.history;
+            self.first_window.is_none_or(|(start, end)| first <= Some(end) && start <= last)
+        };
         let failed = others.iter().filter(|it| !it.retried && !it.from_rules && explains(it));
+        let failed = failed.filter(is_at_same_time);
         if let Some(Culprit::Interface(name)) = &self.finding.culprit
             && self.finding.cause == Cause::QueueDelay
         {
@@ -211,6 +219,12 @@ impl TrafficTally {
         Some(self.rows.entry(key.clone()).or_insert_with(new))
     }
 
+    fn add_to_client(&mut self, client: &Remote, segments: &Segments) {
+        if self.to_clients.len() < MOST_ROWS || self.to_clients.contains_key(client) {
+            self.to_clients.entry(client.clone()).or_default().merge(segments);
+        }
+    }
+
     /// Takes a flow that failed because a DNS query or its answer was lost.
     pub fn add_lost_flow(&mut self, judgement: &Judgement) {
         if let Some((key, names)) = judgement.row.as_deref()
@@ -230,7 +244,7 @@ impl TrafficTally {
             }
         }
         for (node, segments) in &other.to_clients {
-            self.to_clients.entry(node.clone()).or_default().merge(segments);
+            self.add_to_client(node, segments);
         }
         for (link, theirs) in &other.queues {
             self.queues.entry(*link).or_insert_with(|| theirs.emptied()).merge(theirs);
@@ -239,10 +253,10 @@ impl TrafficTally {
     }
 
     /// The backends of each Service port, with the TCP traffic that is `wanted`.
-    fn backends(&self, wanted: fn(Judged) -> bool) -> Vec<Vec<Backend<'_>>> {
+    fn backends(&self, wanted: impl Fn(&RowKey) -> bool) -> Vec<Vec<Backend<'_>>> {
         let mut groups = BTreeMap::<_, BTreeMap<ServerId, Backend<'_>>>::new();
         let rows = self.rows.iter().filter(|(key, _)| key.proto == Protocol::Tcp);
-        for (key, Row { names, sums, .. }) in rows.filter(|(key, _)| wanted(key.judged)) {
+        for (key, Row { names, sums, .. }) in rows.filter(|(key, _)| wanted(key)) {
             let id = names.pod.clone().map_or(ServerId::Address(key.backend.ip()), ServerId::Pod);
             let group = groups.entry(names.service.as_ref().ok_or(key.frontend)).or_default();
             let new = || Backend { key, names, addresses: Vec::new(), sums: Sums::default() };

@@ -84,7 +84,10 @@ impl TrafficTally {
             let its = waits.get(&(key.proto, key.backend));
             its.into_iter().for_each(|its| by_peer.entry(peer).or_default().merge(its));
         }
-        let peers = self.peers(|_| true).into_iter().map(|(peer, mut traffic)| {
+        // A node may have thousands of outside clients.
+        let peers = (self.peers(|_| true).into_iter())
+            .filter(|(peer, its)| matches!(peer, Remote::Node(_)) || !its.is_sound_client());
+        let peers = peers.map(|(peer, mut traffic)| {
             traffic.sums.waits = by_peer.remove(peer).unwrap_or_default();
             let loss = traffic.loss();
             let traffic = TrafficReport::of(&traffic.sums);

@@ -27,7 +27,7 @@ fn ratio(backend: &Backend<'_>) -> Ratio {
 
 pub fn find(tally: &TrafficTally, limits: &Thresholds, world: &World) -> Vec<TrafficFinding> {
     let mut found = Vec::new();
-    for backends in tally.backends(|judged| judged.resets) {
+    for backends in tally.backends(|key| key.judged.resets) {
         let ratios = backends.iter().map(ratio).collect_vec();
         let sum = |of: fn(&Ratio) -> u64| ratios.iter().map(of).fold(0, u64::saturating_add);
         let (all_reset, all_requests) = (sum(|it| it.part), sum(|it| it.whole));

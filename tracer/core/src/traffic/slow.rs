@@ -52,8 +52,11 @@ impl Times {
 }
 
 pub fn find(tally: &TrafficTally, limits: &Thresholds) -> Vec<TrafficFinding> {
-    let groups = tally.backends(|judged| judged.slowness);
-    groups.iter().flat_map(|backends| in_service(backends, limits)).collect()
+    // The kubelet's quick probes reach only this node's backends, so each kind of client is apart.
+    let clients = tally.rows.keys().map(|key| key.client).sorted().dedup();
+    let groups = clients
+        .flat_map(|client| tally.backends(|key| key.judged.slowness && key.client == client));
+    groups.flat_map(|backends| in_service(&backends, limits)).collect()
 }
 
 fn in_service(backends: &[Backend<'_>], limits: &Thresholds) -> Vec<TrafficFinding> {
@@ -78,7 +81,9 @@ fn in_service(backends: &[Backend<'_>], limits: &Thresholds) -> Vec<TrafficFindi
     }
     let finding = |(_, times, backend): &(Duration, Times, &Backend<'_>)| {
         let slow = times.slow(limit, usual);
-        (is_slow(times) && slow >= limits.slow_requests.into()).then(|| {
+        // One busy client on a kept connection can bury a backend's long polls in quick requests.
+        let stands_out = slow > slow_too.saturating_mul(2) / quick().count() as u64;
+        (is_slow(times) && stands_out && slow >= limits.slow_requests.into()).then(|| {
             let facts = BackendSlow {
                 subject: backend.subject(),
                 backend: backend.named(),

@@ -10,6 +10,7 @@ use std::{
 
 use super::{TrafficFinding, TrafficTally};
 use crate::{
+    judge::Judgement,
     model::{cause::Cause, net::Time},
     world::World,
 };
@@ -42,6 +43,12 @@ impl Spans {
         }
     }
 
+    /// Takes a flow that failed of a lost lookup. That is known only some time after its traffic.
+    pub fn add_lost_flow(&mut self, judgement: &Judgement) {
+        let step = self.steps.iter_mut().rfind(|(start, _)| *start <= judgement.at);
+        step.into_iter().for_each(|(_, step)| step.add_lost_flow(judgement));
+    }
+
     pub fn findings(&self, world: &World) -> Vec<TrafficFinding> {
         self.with_last_window(world).into_values().collect()
     }
@@ -49,8 +56,11 @@ impl Spans {
     fn with_last_window(&self, world: &World) -> BTreeMap<(Cause, String), TrafficFinding> {
         let (mut window, mut found) = (TrafficTally::default(), self.found.clone());
         self.steps.iter().for_each(|(_, step)| window.merge(step));
-        for new in window.findings(world) {
+        let starts = self.steps.front().zip(self.steps.back());
+        let span = starts.map(|((first, _), (last, _))| (*first, *last + self.window / STEPS));
+        for mut new in window.findings(world) {
             let key = (new.finding.cause, new.finding.subject());
+            new.first_window = found.get(&key).map_or(span, |old| old.first_window);
             let is_larger = |old: &TrafficFinding| new.finding.count >= old.finding.count;
             if found.get(&key).map_or(found.len() < MOST_FINDINGS, is_larger) {
                 found.insert(key, new);

@@ -1,6 +1,6 @@
 //! Compares a verdict with that of an earlier run.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use itertools::Itertools;
 
@@ -9,9 +9,10 @@ use crate::{
     model::{
         baseline::{Baseline, BaselineReport, Compared, Tried},
         cause::Cause,
-        cluster::Cluster,
+        cluster::{Cluster, PROBE_POD},
         net::Family,
-        report::{Finding, TargetResult, Verdict},
+        report::{ClientKind, Finding, TargetResult, Verdict},
+        service::Service,
     },
 };
 
@@ -44,18 +45,24 @@ impl Baseline {
                 results.insert(Tried::Peer { peer: probed.node.clone() }, cause);
             }
         }
-        Self { results }
+        Self { results, probed_from: verdict.probed_from.clone() }
     }
 
     /// Adds the comparison to a later verdict. `cluster` is as that run last knew it.
     pub(super) fn compare(&self, verdict: &mut Verdict, cluster: &Cluster) {
         let (now, mut report) = (Self::of(verdict), BaselineReport::default());
+        let is_same_client = clients(&self.probed_from).eq(clients(&now.probed_from));
         for tried in self.results.keys().merge(now.results.keys()).dedup() {
             let is_deleted = matches!(tried, Tried::Service { service, .. }
                 if cluster.state.services.is_some() && cluster.service(service).is_none());
             let (then, now) = (self.results.get(tried).copied(), now.results.get(tried).copied());
             let list = match (then, now) {
                 (Some(_), _) if is_deleted => &mut report.deleted,
+                (Some(None), Some(Some(cause)))
+                    if !is_same_client && may_be_policy(tried, cause, cluster) =>
+                {
+                    &mut report.new_failures
+                }
                 (Some(None), Some(Some(_))) => &mut report.regressed,
                 (Some(Some(_)), Some(None)) => &mut report.mended,
                 (Some(Some(_)), Some(Some(_))) => &mut report.still_failing,
@@ -72,6 +79,26 @@ impl Baseline {
         }
         verdict.baseline = Some(Box::new(report));
     }
+}
+
+/// The plugin's own pod has another name in each run, and the same labels.
+fn clients(probed_from: &[String]) -> impl Iterator<Item = &str> {
+    probed_from.iter().map(|name| name.split_once(PROBE_POD).map_or(&**name, |(before, _)| before))
+}
+
+/// Whether the failure is what a policy would do to a pod that it does not admit. A drain takes away
+/// the pod that the baseline was probed from.
+fn may_be_policy(tried: &Tried, cause: Cause, cluster: &Cluster) -> bool {
+    let Tried::Service { service, client: ClientKind::Pod, .. } = tried else { return false };
+    let is_guarded = |service: &Arc<Service>| {
+        let mut policies = cluster.state.policies.iter().flatten();
+        policies.any(|it| {
+            (it.ingress || it.is_opaque())
+                && it.may_select(service.name.namespace(), &service.selector)
+        })
+    };
+    cause == Cause::PolicyDrop
+        || (cause == Cause::NoReply && cluster.service(service).is_some_and(is_guarded))
 }
 
 fn tried(target: &TargetResult) -> Tried {

@@ -41,6 +41,7 @@ struct Group {
     count: u64,
     /// How many of them another flow speaks against.
     contradicted: u64,
+    first: Option<Time>,
     last: Time,
     persists: bool,
     examples: Vec<(Option<Arc<FlowReport>>, Arc<Diagnosis>)>,
@@ -50,6 +51,7 @@ impl Group {
     fn merge(&mut self, other: &Self) {
         self.count += other.count;
         self.contradicted += other.contradicted;
+        self.first = self.first.into_iter().chain(other.first).min();
         self.last = self.last.max(other.last);
         self.persists |= other.persists;
         other
@@ -122,6 +124,7 @@ impl Group {
             example: example.clone(),
             history: FindingHistory {
                 is_in_rules: self.examples.iter().any(|(_, diagnosis)| diagnosis.is_from_rules),
+                first: self.first,
                 last: self.last,
                 persists: self.persists,
                 is_contradicted,
@@ -163,6 +166,7 @@ impl Findings {
         group.count += judgement.count;
         group.contradicted +=
             judgement.count * u64::from(diagnosis.is_some_and(|d| d.is_contradicted));
+        group.first = group.first.into_iter().chain([judgement.failing_since]).min();
         group.last = group.last.max(judgement.at);
         group.persists |= judgement.persists;
         diagnosis.into_iter().for_each(|diagnosis| group.add_example(Some(report), diagnosis));

@@ -19,7 +19,6 @@ use crate::{
     flows::Interest,
     judge::{Excuse, Judgement},
     model::{
-        cause::Cause,
         net::{Brief, Time},
         observation::Hook,
         report::{ChangeReport, ClusterReport, FailedSplit, Finding, Outcome, Verdict},
@@ -69,10 +68,10 @@ impl Tally {
         if judgement.interest == Interest::Judged && judgement.excuse.is_none() {
             self.findings.add(judgement);
             self.health.add(judgement);
-            if judgement.report.cause.is_some_and(Cause::is_of_traffic) {
-                self.traffic.add_lost_flow(judgement);
-                self.lost_flows += count;
-            }
+        }
+        if judgement.is_lost_lookup() {
+            self.traffic.add_lost_flow(judgement);
+            self.lost_flows += count;
         }
     }
 
@@ -129,11 +128,12 @@ impl Tally {
         earlier: Vec<TrafficFinding>,
     ) -> Verdict {
         let all = self.traffic.findings(world).into_iter().chain(earlier);
-        let found = (all.unique_by(|found| (found.finding.cause, found.finding.subject())))
-            .filter(|found| !found.is_outranked(&verdict.findings, &verdict.targets))
+        let found = (all.filter(|found| !found.is_outranked(&verdict.findings, &verdict.targets)))
+            .unique_by(|found| (found.finding.cause, found.finding.subject()))
             .sorted_by_key(|found| (found.finding.scope, found.finding.cause))
             .collect_vec();
-        let in_finding: u64 = found.iter().map(|found| found.lost_flows).sum();
+        // A window's finding and the whole run's may count the same flows.
+        let in_finding = self.lost_flows.min(found.iter().map(|found| found.lost_flows).sum());
         verdict.failed_split.in_finding += in_finding;
         verdict.failed_split.under_threshold -= in_finding;
         let found = found.into_iter().map(|found| found.finding).collect_vec();

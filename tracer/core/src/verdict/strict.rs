@@ -55,7 +55,9 @@ fn unready_agents(world: &World) -> Vec<String> {
 
 /// An application may have such a name too, and an operator serves no one node.
 fn is_agent(pod: &Pod) -> bool {
+    // A static pod's name ends in its node's.
     let name = pod.name.name();
+    let name = pod.node.as_deref().and_then(|node| name.strip_suffix(node)).unwrap_or(name);
     is_network_agent(name)
         && !["operator", "controller"].iter().any(|word| name.contains(word))
         && (pod.host_network || pod.name.namespace().ends_with("-system"))

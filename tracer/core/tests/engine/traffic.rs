@@ -6,10 +6,14 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use tracer_core::model::{
     cause::Cause,
     histogram::{Bucket, Histogram},
+    mode::Mode,
+    net::{FlowId, Time},
     observation::Observation,
+    packet::Kind,
     report::Verdict,
     traffic::{Measures, PathTraffic, Reset, ResetSender, Segments, Traffic},
 };
+use tracer_core::{Engine, Peers, model::filter::View};
 
 use crate::{
     builder::api,
@@ -35,24 +39,38 @@ fn answers(pairs: &[(u64, u64)]) -> Measures {
     }
 }
 
+fn address(backend: usize) -> String {
+    format!("10.244.2.{}:53", backend + 3)
+}
+
+impl Node {
+    /// With a Service that has had this many backends for over a minute.
+    fn with_backends(self, count: usize) -> Self {
+        let addresses = Vec::from_iter((0..count).map(address));
+        let mut node = self.service(api(&Vec::from_iter(addresses.iter().map(String::as_str))));
+        node.observe(Observation::Thresholds(Vec::new()));
+        node.wait(61_000);
+        node
+    }
+
+    /// Takes one client's traffic to each backend.
+    fn measure(&mut self, client: [u8; 4], backends: Vec<Measures>) {
+        let path = |(at, measures)| PathTraffic {
+            client: client.into(),
+            frontend: VIP.parse().unwrap(),
+            backend: address(at).parse().unwrap(),
+            measures,
+        };
+        let paths = backends.into_iter().enumerate().map(path).collect();
+        let traffic = Traffic { until: self.now, paths, ..Traffic::default() };
+        self.observe(Observation::Traffic(Box::new(traffic)));
+    }
+}
+
 /// The verdict on a Service with a backend for each of these measures.
 fn verdict(backends: Vec<Measures>) -> Verdict {
-    let addresses = Vec::from_iter((0..backends.len()).map(|at| format!("10.244.2.{}:53", at + 1)));
-    let mut node = Node::new().service(api(&Vec::from_iter(addresses.iter().map(String::as_str))));
-    node.observe(Observation::Thresholds(Vec::new()));
-    node.wait(61_000);
-    let path = |(measures, backend): (Measures, &String)| PathTraffic {
-        client: CLIENT.into(),
-        frontend: VIP.parse().unwrap(),
-        backend: backend.parse().unwrap(),
-        measures,
-    };
-    let paths = backends.into_iter().zip(&addresses).map(path).collect();
-    node.observe(Observation::Traffic(Box::new(Traffic {
-        until: node.now,
-        paths,
-        ..Traffic::default()
-    })));
+    let mut node = Node::new().with_backends(backends.len());
+    node.measure(CLIENT, backends);
     node.end()
 }
 
@@ -85,6 +103,35 @@ fn a_slow_backend_takes_ten_times_the_others() {
 fn long_polls_among_quick_requests_are_no_backends_fault() {
     let mixed = || answers(&[(6, 3), (4, 30_000)]);
     assert_eq!(causes(vec![mixed(), mixed(), answers(&[(1, 3), (4, 30_000)])]), []);
+}
+
+#[test]
+fn long_polls_beside_one_busy_connection_are_no_backends_fault() {
+    let polls = || answers(&[(4, 30_000)]);
+    assert_eq!(causes(vec![answers(&[(900, 3), (4, 30_000)]), polls(), polls()]), []);
+    let with_one_pause = answers(&[(900, 3), (1, 30_000)]);
+    assert_eq!(causes(vec![with_one_pause, polls()]), [Cause::BackendSlow]);
+}
+
+#[test]
+fn a_replay_keeps_a_slow_backend_that_failed_only_later() {
+    for (pause_s, is_kept) in [(0, false), (120, true)] {
+        let mut node = Node::start(
+            Engine::replaying(View::default(), Peers::default(), FlowId(1)),
+            "n1",
+            Time(0),
+        );
+        node.observe(Observation::Mode(Mode::Monitor { window: Duration::from_secs(60) }));
+        let mut node = node.with_backends(2);
+        node.measure(CLIENT, vec![answers(&[(20, 900)]), answers(&[(20, 2)])]);
+        node.wait(pause_s * 1000);
+        node.request(Kind::Syn, 1000, Some(&address(0)));
+        node.reply(Kind::Rst, 1000);
+        node.wait(10_000);
+        let causes = Vec::from_iter(node.end().findings.iter().map(|finding| finding.cause));
+        assert_eq!(causes[0], Cause::BackendRefused);
+        assert_eq!(causes.contains(&Cause::BackendSlow), is_kept, "{causes:?}");
+    }
 }
 
 #[test]

@@ -20,7 +20,10 @@ pub fn observations() -> Vec<Observation> {
     ];
     vec![
         Observation::Strict,
-        Observation::Baseline(Baseline { results: results.into() }),
+        Observation::Baseline(Baseline {
+            results: results.into(),
+            probed_from: vec!["shop/client".into()],
+        }),
         Observation::PodWithoutNetwork("network is not ready".into()),
         Observation::PeerEndpoints([(parsed("10.244.2.3:8080"), "n2".into())].into()),
     ]

@@ -14,6 +14,7 @@ use super::{
 stored! { baseline:
     struct Baseline {
         results: Vec<(Tried, Option<Cause>)>,
+        probed_from: Vec<String>,
     }
 
     enum Tried {

@@ -12,6 +12,12 @@ use super::{
     service::{Name, Service},
 };
 
+/// The start of the name of the pod that the plugin makes, on a node that has none to probe from.
+pub const PROBE_POD: &str = "viptrace-probe";
+/// The names of the containers that are a service mesh's proxy.
+pub const MESH_PROXIES: [&str; 5] =
+    ["istio-proxy", "linkerd-proxy", "envoy-sidecar", "consul-dataplane", "kuma-sidecar"];
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ClusterState {
     pub services: Option<Vec<Arc<Service>>>,
