@@ -145,7 +145,11 @@ fn a_server_that_closes_an_idle_connection_just_as_it_is_used() {
         // After an answer that took a while, its kernel acknowledges the next request at once.
         talk.hear().map(|()| pause(50 * at as u64)).and_then(|()| talk.say())?;
         // It closes before the request comes, or with the request unread.
-        if at == 1 { Ok(pause(300)) } else { talk.0.peek(&mut [0]).map(drop) }
+        if at == 1 {
+            pause(300);
+            return Ok(());
+        }
+        talk.0.peek(&mut [0]).map(drop)
     };
     let run = stays_quiet(serve, |mut talk| {
         talk.ask(1).map(|()| pause(600))?;
