@@ -5,7 +5,7 @@ use std::io::Write;
 use lab::{APP, App, DNS, Lab, Namespace, Node, Run};
 
 /// Has a host drop every so many of the packets that reach it with data, as a lossy link would.
-fn lose_one_in(host: &Namespace, every: u32) {
+pub fn lose_one_in(host: &Namespace, every: u32) {
     host.sh_both(&format!(
         "$iptables -t raw -A PREROUTING -i eth0 -m length --length 250:65535 -m statistic --mode nth --every {every} --packet 1 -j DROP"
     ));

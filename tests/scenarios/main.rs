@@ -3,6 +3,7 @@
 mod audit;
 mod backends;
 mod blind;
+mod busy;
 mod cgroups;
 mod check;
 mod conntrack;

@@ -18,6 +18,12 @@
 /// The multiplier of Fibonacci hashing, which spreads a number's bits over the product's high bits.
 pub const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
+/// Hashes a number, so that each of its bits affects the high bits of the result.
+#[inline(always)]
+pub fn mix(number: u64) -> u64 {
+    (number ^ (number >> 32)).wrapping_mul(GOLDEN_RATIO)
+}
+
 /// Returns the key of a SYN or of a data segment. The acknowledgement number is left out, because a
 /// retransmission can carry a newer one.
 pub const fn segment(seq: u32) -> u64 {

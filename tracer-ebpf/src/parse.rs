@@ -52,7 +52,8 @@ macro_rules! any_bit_pattern {
     )*};
 }
 any_bit_pattern!(u8, u16, u32, u64, [u8; 4], [u8; 12], [[u64; 2]; 2], VlanHdr, Ipv4Hdr, Ipv6Hdr);
-any_bit_pattern!([u32; 3], [u32; 4], [u32; 5], TcpHdr, UdpHdr, Icmpv4Hdr, VxlanHdr, GeneveHdr);
+any_bit_pattern!([u32; 2], [u32; 3], [u32; 4], [u32; 5]);
+any_bit_pattern!(TcpHdr, UdpHdr, Icmpv4Hdr, VxlanHdr, GeneveHdr);
 
 /// A source of packet bytes: an skb, an XDP frame or a slice.
 pub trait Bytes {

@@ -12,6 +12,7 @@ use network_types::{
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
+    key::mix,
     packet::{TCP, Tuple, UDP, mapped},
     parse::{
         Bytes, ETHER_IPV4, ETHER_IPV6, IP_IN_IP, IPV6_IN_IP, TunnelPorts, after_geneve, after_vxlan,
@@ -83,6 +84,44 @@ pub fn read<B: Bytes + ?Sized>(
     let found = find_tcp(bytes, ethernet, ports)
         .and_then(|(ip, tcp)| read_fields(bytes, ip, tcp, whole_len, segment).ok_or(SHORT));
     found.err().unwrap_or(Found::Segment)
+}
+
+/// What [`glance`] reads of a segment.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Glance {
+    /// A hash of its addresses and ports, in the order in which it has them.
+    pub id: u64,
+    pub seq: u32,
+    pub flags: u8,
+    /// The offset of its payload.
+    pub payload_at: u32,
+}
+
+/// Reads just enough of a TCP segment to know it by, and keeps that in registers.
+#[inline(always)]
+pub fn glance<B: Bytes + ?Sized>(
+    bytes: &B,
+    ethernet: bool,
+    ports: &TunnelPorts,
+) -> Result<Glance, Found> {
+    let (ip, tcp) = find_tcp(bytes, ethernet, ports)?;
+    let pair = |at: usize| {
+        let [one, other] = bytes.load::<[u32; 2]>(at).ok_or(SHORT)?;
+        Ok(u64::from(one) << 32 | u64::from(other))
+    };
+    // Both headers end with their addresses.
+    let mut id = mix(pair(tcp - 8)?);
+    if tcp - ip == Ipv6Hdr::LEN {
+        id = mix(mix(mix(id ^ pair(tcp - 16)?) ^ pair(tcp - 24)?) ^ pair(tcp - 32)?);
+    }
+    let [ports, seq, _, rest] = bytes.load::<[u32; 4]>(tcp).ok_or(SHORT)?;
+    let rest = u32::from_be(rest);
+    Ok(Glance {
+        id: mix(id ^ u64::from(ports)),
+        seq: u32::from_be(seq),
+        flags: (rest >> 16) as u8,
+        payload_at: tcp as u32 + (rest >> 28) * 4,
+    })
 }
 
 const SHORT: Found = Found::TooShort;

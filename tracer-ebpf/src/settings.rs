@@ -104,6 +104,8 @@ pub struct Settings {
     pub unspecified_reason: u32,
     /// The length of one of the kernel's ticks, in microseconds.
     pub tick_micros: u32,
+    /// One to measure only a sample of a busy connection's packets.
+    pub samples: u32,
 }
 
 /// The key of the `TARGETS` trie. The port is big-endian, and zero for any.
@@ -148,8 +150,10 @@ pub mod counter {
     pub const SOCKET_SPILLS: u32 = 4;
     /// Segments of connections that found no room in the table of those that are measured.
     pub const UNMEASURED: u32 = 5;
+    /// Times that a hook has met a connection that is so busy that it is sampled.
+    pub const RESTS: u32 = 6;
     /// The number of counters.
-    pub const COUNT: u32 = 6;
+    pub const COUNT: u32 = 7;
 }
 
 /// The size of the `HARMLESS` map. Only drop reasons below this number can be marked as harmless.

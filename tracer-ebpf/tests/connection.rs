@@ -1,7 +1,9 @@
 //! The measurement of a connection, on made-up segments in virtual time.
 
 use tracer_ebpf::{
-    connection::{Arrival, Connection, Report, Step, Surroundings, event, sender},
+    connection::{
+        Arrival, Connection, PACKETS_EACH_TURN, Report, Step, Surroundings, event, sender,
+    },
     segment::{
         Options, Segment,
         flag::{ACK, FIN, RST, SYN},
@@ -16,6 +18,7 @@ const MILLISECOND_NS: u64 = 1_000_000;
 struct Moment {
     millis: u32,
     options: Options,
+    samples: bool,
 }
 
 impl Surroundings for Moment {
@@ -29,6 +32,10 @@ impl Surroundings for Moment {
 
     fn gso_size(&self) -> u32 {
         0
+    }
+
+    fn samples(&self) -> bool {
+        self.samples
     }
 }
 
@@ -46,7 +53,7 @@ struct Wire {
 impl Wire {
     /// After a handshake of 2 ms.
     fn open() -> Self {
-        let now = Moment { millis: 1000, options: Options::default() };
+        let now = Moment { millis: 1000, options: Options::default(), samples: true };
         let mut wire = Self {
             connection: Connection::new_zeroed(),
             now,
@@ -88,6 +95,14 @@ impl Wire {
     fn resend(&mut self) -> &mut Self {
         (self.next[1], self.now.options.timestamp) = (self.next[1].wrapping_sub(100), 2);
         self.send(200, CLIENT, ACK, 100)
+    }
+
+    /// Makes quick exchanges within one millisecond.
+    fn exchange(&mut self, times: u32) -> &mut Self {
+        for _ in 0..times {
+            self.send(0, CLIENT, ACK, 100).send(0, SERVER, ACK, 100);
+        }
+        self
     }
 
     fn events(&self) -> Vec<u8> {
@@ -185,4 +200,62 @@ fn a_tls_alert_at_the_end_is_no_request() {
         0,
     );
     assert_eq!(wire.events(), [event::RESET]);
+}
+
+#[test]
+fn a_busy_connection_is_sampled_only_where_that_is_asked_for() {
+    for (samples, requests) in [(true, 3 * PACKETS_EACH_TURN / 2), (false, 3000)] {
+        let mut wire = Wire::open();
+        wire.now.samples = samples;
+        for _ in 0..3 {
+            wire.now.millis += 250;
+            wire.exchange(1000);
+        }
+        wire.send(0, CLIENT, FIN | ACK, 0).send(0, SERVER, FIN | ACK, 0);
+        assert_eq!((wire.sum(|it| it.requests), wire.events()), (requests, vec![]));
+        assert_eq!(wire.sum(|it| it.to_server.retransmissions + it.to_client.retransmissions), 0);
+        assert_eq!(wire.connection.is_closed, 1);
+    }
+}
+
+#[test]
+fn a_request_whose_answer_passed_during_a_rest_is_not_left_waiting() {
+    // Between them, the two make the rest begin at a request and at an answer.
+    for acks in 0..2 {
+        for (by, flags, len) in [(SERVER, ACK, 100), (CLIENT, RST, 0), (SERVER, RST | ACK, 0)] {
+            let mut wire = Wire::open();
+            (0..acks).for_each(|_| _ = wire.send(0, CLIENT, ACK, 0));
+            wire.exchange(1000).send(2000, by, flags, len);
+            assert!(wire.events().iter().all(|it| *it == event::RESET), "{:?}", wire.events());
+        }
+    }
+}
+
+#[test]
+fn a_slow_answer_after_a_rest_is_timed() {
+    let mut wire = Wire::open();
+    wire.exchange(1000).send(250, CLIENT, ACK, 100).send(2, SERVER, ACK, 0);
+    wire.send(698, SERVER, ACK, 100);
+    assert_eq!(wire.events(), [event::LATE_ANSWER]);
+    assert_eq!(wire.reports.last().unwrap().waited_ns, 700 * MILLISECOND_NS);
+}
+
+#[test]
+fn a_packet_that_passed_its_first_hook_during_a_rest_is_not_taken_at_a_later_one() {
+    let mut wire = Wire::open();
+    wire.exchange(1000).now.millis += 250;
+    let [ack, seq] = wire.next;
+    let segment = Segment { seq, ack, len: 100, flags: ACK, ..Segment::new_zeroed() };
+    assert_eq!(wire.connection.see(&segment, &wire.arrival(CLIENT, 1), &wire.now), Step::Passed);
+}
+
+#[test]
+fn a_connection_that_loses_many_segments_does_not_rest() {
+    let mut wire = Wire::open();
+    for _ in 0..20 {
+        wire.exchange(50).send(0, CLIENT, ACK, 100).next[1] -= 100;
+        wire.send(0, CLIENT, ACK, 100).send(0, SERVER, ACK, 100);
+    }
+    wire.exchange(1);
+    assert_eq!(wire.sum(|it| it.to_server.lost), 20);
 }

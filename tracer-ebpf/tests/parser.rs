@@ -228,6 +228,21 @@ fn usual_packets_need_no_helper() {
     }
 }
 
+#[test]
+fn a_glance_tells_tuples_apart_by_every_byte() {
+    let id = |frame: &[u8]| segment::glance(frame, true, &TunnelPorts::USUAL).unwrap().id;
+    let frames = usual_frames();
+    for (forms, tuple) in [(&frames[..3], 22..58), (&frames[3..6], 26..38)] {
+        let bare = &forms[2];
+        assert!(forms.iter().all(|form| id(form) == id(bare)));
+        for at in tuple {
+            let mut other = bare.clone();
+            other[at] ^= 1;
+            assert_ne!(id(&other), id(bare), "{at}");
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(2000) })]
 
@@ -251,6 +266,8 @@ proptest! {
             use segment::flag::{FIN, RST, SYN};
             prop_assert_eq!(segment.tuple, packet.tuple);
             prop_assert_eq!(segment.has(SYN | FIN | RST), packet.kind != kind::SEGMENT);
+            let glance = segment::glance(linear, true, &TunnelPorts::USUAL).unwrap();
+            prop_assert_eq!((glance.seq, glance.flags), (segment.seq, segment.flags));
         }
     }
 

@@ -64,6 +64,13 @@ impl Exchange {
         self.asked_at = 0;
     }
 
+    /// Notes that requests and answers may pass unseen at this time.
+    #[inline(always)]
+    pub fn look_away(&mut self, time: Micros) {
+        (self.asked_at, self.gave_up_ns, self.server_spoke_at) = (0, 0, time.max(1));
+        (self.was_used, self.was_late) = (1, 0);
+    }
+
     /// Takes new data from the client, from sequence number `seq` to before `end`.
     #[inline(always)]
     pub fn ask(&mut self, (seq, end): (u32, u32), time: Micros, around: &impl Surroundings) {

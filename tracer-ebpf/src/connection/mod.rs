@@ -6,11 +6,13 @@
 mod exchange;
 mod report;
 mod stream;
+mod turn;
 
 pub use report::{Counts, Ends, Report, event, sender};
+pub use turn::{PACKETS_EACH_TURN, TURN};
 use zerocopy::FromBytes;
 
-use self::{exchange::Exchange, stream::Stream};
+use self::{exchange::Exchange, stream::Stream, turn::Turn};
 use crate::{
     packet::Tuple,
     segment::{Options, Segment, flag, is_after},
@@ -41,12 +43,14 @@ pub trait Surroundings {
     fn options(&self, segment: &Segment) -> Options;
     /// The payload size of each segment of a GSO packet, or zero.
     fn gso_size(&self) -> u32;
+    /// Whether a busy connection is only sampled.
+    fn samples(&self) -> bool;
 }
 
 /// What [`Connection::see`] asks of its caller.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
-    /// An earlier hook has seen the segment.
+    /// An earlier hook has seen the segment, or the connection rests.
     Passed,
     Taken,
     /// Send [`Connection::report`], and then call [`Connection::reported`].
@@ -69,6 +73,7 @@ pub struct Connection {
     /// This kernel's `sk_rst_reason` plus one, once a socket on this node has reset it.
     reset_reason: u8,
     reported_at: Micros,
+    turn: Turn,
     to_server: Stream,
     to_client: Stream,
     exchange: Exchange,
@@ -134,6 +139,9 @@ impl Connection {
             self.reset(segment, at, around);
             return if self.has_data != 0 { Step::Report } else { Step::Taken };
         }
+        if around.samples() && self.rests(segment, at) {
+            return Step::Passed;
+        }
         let origin = if at.is_to_server { self.to_server.origin } else { self.to_client.origin };
         if origin != at.point && !self.move_origin(segment, at) {
             return Step::Passed;
@@ -141,11 +149,42 @@ impl Connection {
         (self.seen_at, self.taken) = (at.time, self.taken.saturating_add(1));
         let requests = self.report.requests;
         self.take(segment, at, around);
-        if self.is_report_due(at.time, self.report.requests != requests) {
+        if around.samples() {
+            let is_resending = self.to_server.is_resending() || self.to_client.is_resending();
+            self.turn.count(at.is_to_server, is_resending);
+        }
+        if self.resting().is_some() {
+            self.exchange.look_away(at.time);
+            Step::Report
+        } else if self.is_report_due(at.time, self.report.requests != requests) {
             Step::Report
         } else {
             Step::Taken
         }
+    }
+
+    /// Returns when the current turn began, if the connection is open and rests until that is over.
+    #[inline(always)]
+    pub fn resting(&self) -> Option<Micros> {
+        self.turn.resting().filter(|_| self.is_closed == 0)
+    }
+
+    /// Returns whether the segment comes during a rest. After one, the connection is met as if it had
+    /// been open before the run.
+    #[inline(always)]
+    fn rests(&mut self, segment: &Segment, at: &Arrival) -> bool {
+        if self.turn.advance(at.time) {
+            self.to_server.forget_position();
+            self.to_client.forget_position();
+            self.exchange.look_away(at.time);
+        }
+        if self.turn.resting().is_none() {
+            return false;
+        }
+        let (own, other) = self.streams(at.is_to_server);
+        own.has_ended |= segment.flags & flag::FIN;
+        self.is_closed = own.has_ended & other.has_ended;
+        true
     }
 
     /// Returns the direction of a segment, and the other.
@@ -161,6 +200,9 @@ impl Connection {
     /// whether it did.
     #[inline(always)]
     fn move_origin(&mut self, segment: &Segment, at: &Arrival) -> bool {
+        if self.turn.awaits(at.is_to_server) {
+            return false;
+        }
         let (own, other) = self.streams(at.is_to_server);
         let acks_more =
             segment.has(flag::ACK) && other.is_known != 0 && is_after(segment.ack, other.acked);

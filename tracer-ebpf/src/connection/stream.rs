@@ -48,6 +48,18 @@ impl Stream {
         (self.next, self.acked, self.excused_until, self.is_known) = (seq, seq, seq, 1);
     }
 
+    /// Forgets its sequence numbers, which have moved on unseen.
+    #[inline(always)]
+    pub fn forget_position(&mut self) {
+        (self.is_known, self.resent, self.largest, self.next_id) = (0, 0, 0, 0);
+    }
+
+    /// Returns whether an episode has not been settled.
+    #[inline(always)]
+    pub fn is_resending(&self) -> bool {
+        self.resent != 0
+    }
+
     /// Notes that something on this node may have cost the data that is in flight.
     #[inline(always)]
     pub fn excuse(&mut self) {

@@ -10,12 +10,14 @@
 //! come faster than [`KEY_BACKUP_CAPACITY`] or [`SOCKET_BACKUP_CAPACITY`] allows.
 
 use aya_ebpf::{macros::map, maps::Array};
-use tracer_ebpf::settings::{KEY_BACKUP_CAPACITY, SOCKET_BACKUP_CAPACITY, counter};
+use tracer_ebpf::{
+    key::mix,
+    settings::{KEY_BACKUP_CAPACITY, SOCKET_BACKUP_CAPACITY, counter},
+};
 
 use crate::{
     filter::Tracking,
     maps::{count, in_place},
-    table::mix,
 };
 
 const KEY_BUCKET_BITS: u32 = 15;

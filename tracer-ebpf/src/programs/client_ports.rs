@@ -5,13 +5,15 @@
 //! that a program translated and put straight into a pod, where no hook saw its new tuple.
 
 use aya_ebpf::{macros::map, maps::Array};
-use tracer_ebpf::packet::{Address, Tuple};
+use tracer_ebpf::{
+    key::mix,
+    packet::{Address, Tuple},
+};
 
 use crate::{
     filter::Tracking,
     flood::hash_address,
     maps::{epoch, in_place},
-    table::mix,
 };
 
 const SLOT_BITS: u32 = 14;

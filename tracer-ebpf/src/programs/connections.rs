@@ -7,6 +7,7 @@
 use aya_ebpf::{macros::map, maps::Array};
 use tracer_ebpf::{
     connection::{Arrival, Connection, Micros},
+    key::mix,
     packet::{TCP, Tuple},
     segment::{Segment, flag},
     settings::{CONNECTION_CAPACITY, counter},
@@ -17,7 +18,6 @@ use crate::{
     filter::{self, Tracking},
     maps::{count, in_place, measured_namespace},
     state::tuple_id,
-    table::mix,
 };
 
 /// The number of slots that a new connection may take.

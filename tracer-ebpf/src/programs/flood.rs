@@ -5,12 +5,9 @@
 //! are suppressed. Their drops are still counted, and other clients and addresses are not affected.
 
 use aya_ebpf::{macros::map, maps::Array};
-use tracer_ebpf::{packet::Address, settings::counter};
+use tracer_ebpf::{key::mix, packet::Address, settings::counter};
 
-use crate::{
-    maps::{Epoch, PROBES, count, epoch, in_place, setting},
-    table::mix,
-};
+use crate::maps::{Epoch, PROBES, count, epoch, in_place, setting};
 
 const BUCKET_BITS: u32 = 12;
 /// The number of drops that leak out of a per-port bucket in an epoch.

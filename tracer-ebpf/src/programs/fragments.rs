@@ -2,12 +2,14 @@
 //! hooks store it here under its IP id, and the drop hook looks the later ones up.
 
 use aya_ebpf::{macros::map, maps::Array};
-use tracer_ebpf::packet::{Packet, fragment};
+use tracer_ebpf::{
+    key::mix,
+    packet::{Packet, fragment},
+};
 
 use crate::{
     maps::{Epoch, epoch, in_place},
     state::PACKET_LIFETIME,
-    table::mix,
 };
 
 const SLOT_BITS: u32 = 10;

@@ -18,6 +18,7 @@ mod measure;
 mod paged;
 mod queues;
 mod resets;
+mod rests;
 mod sites;
 mod skb;
 mod sockets;

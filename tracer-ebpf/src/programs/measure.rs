@@ -14,7 +14,7 @@ use crate::{
     connections,
     kernel::field,
     maps::{emit, header, micros, now, setting},
-    queues,
+    queues, rests,
     skb::{LinearData, Skb},
 };
 
@@ -35,6 +35,11 @@ impl Surroundings for Skb<'_> {
     fn gso_size(&self) -> u32 {
         field!(self.ctx.skb.skb, gso_size)
     }
+
+    #[inline(always)]
+    fn samples(&self) -> bool {
+        setting!(samples) != 0
+    }
 }
 
 #[inline(never)]
@@ -43,8 +48,29 @@ fn read_options(skb: &Skb<'_>, segment: &Segment, options: &mut Options) {
 }
 
 /// Measures the packet if it is a TCP segment. Returns whether it is one without SYN, FIN or RST.
-#[inline(never)]
+#[inline(always)]
 pub fn on_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) -> bool {
+    let glance = match start {
+        0 => segment::glance(&LinearData::of(ctx), ethernet, &setting!(tunnel_ports)),
+        _ => Err(Found::TooShort),
+    };
+    let id = match glance {
+        Ok(segment) if setting!(samples) != 0 && rests::covers(&segment) => {
+            if hook == hook::TC_EGRESS && field!(ctx.skb.skb, len) > segment.payload_at {
+                queues::on_egress(ctx, key::segment(segment.seq));
+            }
+            return true;
+        }
+        Ok(segment) => segment.id,
+        Err(Found::Other) => return false,
+        Err(_) => 0,
+    };
+    read_and_measure(ctx, hook, ethernet, start, hidden(id))
+}
+
+/// `id` is that of the segment's [`segment::Glance`], or zero.
+#[inline(never)]
+fn read_and_measure(ctx: &TcContext, hook: u32, ethernet: bool, start: u32, id: u64) -> bool {
     let (skb, segment) = (&Skb { ctx, start }, &mut Segment::new_zeroed());
     let (direct, ports) = (LinearData::of(ctx), &setting!(tunnel_ports));
     let is_segment = match start {
@@ -64,7 +90,7 @@ pub fn on_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) -> bool
     if hook == hook::TC_EGRESS && (segment.len != 0 || segment.flags == flag::SYN) {
         queues::on_egress(ctx, key::segment(segment.seq));
     }
-    measure(skb, segment, hook);
+    measure(skb, segment, hook, id);
     !segment.has(flag::SYN | flag::FIN | flag::RST)
 }
 
@@ -75,15 +101,15 @@ fn read_with_helper(skb: &Skb<'_>, ethernet: bool, segment: &mut Segment) -> boo
 }
 
 #[inline(always)]
-fn measure(skb: &Skb<'_>, segment: &Segment, hook: u32) {
-    if !give_to_connection(skb, segment, hook) && connections::adopt(segment, micros()) {
-        give_to_connection(skb, segment, hook);
+fn measure(skb: &Skb<'_>, segment: &Segment, hook: u32, id: u64) {
+    if !give_to_connection(skb, segment, hook, id) && connections::adopt(segment, micros()) {
+        give_to_connection(skb, segment, hook, id);
     }
 }
 
 /// Returns whether the segment has a connection.
 #[inline(never)]
-fn give_to_connection(skb: &Skb<'_>, segment: &Segment, hook: u32) -> bool {
+fn give_to_connection(skb: &Skb<'_>, segment: &Segment, hook: u32, id: u64) -> bool {
     let Some(found) = connections::find(&segment.tuple) else { return false };
     // A SYN with another sequence number is a new connection on an old one's ports.
     let is_syn = segment.flags & (flag::SYN | flag::ACK) == flag::SYN;
@@ -105,6 +131,9 @@ fn give_to_connection(skb: &Skb<'_>, segment: &Segment, hook: u32) -> bool {
     }
     if step == Step::Report {
         report(found.connection, arrival.time);
+    }
+    if let Some(turn_began_at) = found.connection.resting() {
+        rests::begin(id, turn_began_at);
     }
     true
 }

@@ -6,13 +6,12 @@
 //! and when more of it is pulled into the linear part.
 
 use aya_ebpf::{macros::map, maps::Array};
-use tracer_ebpf::packet::Packet;
+use tracer_ebpf::{key::mix, packet::Packet};
 
 use crate::{
     kernel::{KernelPtr, member},
     maps::{Epoch, epoch, in_place},
     state::PACKET_LIFETIME,
-    table::mix,
 };
 
 const SLOT_BITS: u32 = 10;

@@ -11,6 +11,7 @@ use aya_ebpf::{
 };
 use tracer_ebpf::{
     connection::Micros,
+    key::mix,
     packet::Packet,
     record::{Dequeued, hook},
 };
@@ -20,7 +21,6 @@ use crate::{
     drops::read_packet,
     kernel::{KernelPtr, field, member, netns_of_device},
     maps::{emit, header, in_place, measured_namespace, micros},
-    table::mix,
 };
 
 const STAMP_SLOTS: u32 = 1 << 14;

@@ -5,6 +5,7 @@ use aya_ebpf::{
     maps::{Array, LruHashMap},
 };
 use tracer_ebpf::{
+    key::mix,
     packet::{Packet, Tuple},
     settings::{TUPLE_SPILL_CAPACITY, counter},
 };
@@ -12,7 +13,7 @@ use tracer_ebpf::{
 use crate::{
     flood::{DropBuckets, hash_address},
     maps::{Epoch, epoch},
-    table::{Slot, Table, mix},
+    table::{Slot, Table},
 };
 
 /// The epochs for which a key or a socket keeps its slot, about 5 s. A packet can wait 3 s for ARP.

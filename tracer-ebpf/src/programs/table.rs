@@ -9,7 +9,6 @@ use aya_ebpf::{
     bindings::BPF_NOEXIST,
     maps::{Array, LruHashMap},
 };
-use tracer_ebpf::key::GOLDEN_RATIO;
 
 use crate::maps::{Epoch, count, epoch, in_place};
 
@@ -57,12 +56,6 @@ pub struct Table<V: 'static> {
     pub slot_index: fn(u64) -> u32,
     /// The index in `COUNTERS` that counts spills, if they are counted.
     pub spill_counter: Option<u32>,
-}
-
-/// Hashes a number, so that each of its bits affects the high bits of the result.
-#[inline(always)]
-pub fn mix(number: u64) -> u64 {
-    (number ^ (number >> 32)).wrapping_mul(GOLDEN_RATIO)
 }
 
 impl<V> Table<V> {

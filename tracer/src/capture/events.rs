@@ -12,6 +12,7 @@ use tracer_core::model::{
     observation::{Counters, Observation},
 };
 use tracer_ebpf::{
+    connection::{PACKETS_EACH_TURN, TURN},
     record::{Dequeued, Header, Measured, hook},
     settings::{CONNECTION_CAPACITY, counter},
 };
@@ -106,6 +107,13 @@ impl Events {
         let unmeasured = self.counters.has_grown(counter::UNMEASURED)?.then(|| {
             format!("the times, loss and resets of some connections: a sample of up to {CONNECTION_CAPACITY} at once is measured")
         });
-        Ok(flood.into_iter().chain(unmeasured).map(Observation::Blind).collect())
+        let sampled = self.counters.has_grown(counter::RESTS)?.then(|| {
+            format!(
+                "the times, loss and resets of some requests on the busiest connections: a sample of \
+                 {PACKETS_EACH_TURN} of each one's packets in every {} ms is measured",
+                TURN / 1000
+            )
+        });
+        Ok(flood.into_iter().chain(unmeasured).chain(sampled).map(Observation::Blind).collect())
     }
 }

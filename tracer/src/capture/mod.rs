@@ -126,6 +126,7 @@ impl Capture {
             tick_micros: tick.as_micros() as u32,
             flood_burst: if is_monitor { 256 } else { 16_384 },
             every_fin: (!is_monitor).into(),
+            samples: is_monitor.into(),
             logs: logs.into(),
             reads_kernel: features.can_be_read.into(),
             unspecified_reason: kernel.unspecified_reason(),
