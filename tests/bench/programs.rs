@@ -25,10 +25,7 @@ pub fn run(stage: &Stage, rounds: u16) {
     let empty = floor.classifier("lab_empty");
 
     heading(&["Packet", "Empty program, ns", "viptrace, ns", "Ratio"]);
-    let (first_segment, packets) = packets(stage);
-    let once = TestRunOptions { data_in: Some(&first_segment), ..Default::default() };
-    stage.node().enter(|| ours.test_run(once).map(drop)).expect("the program runs");
-    for (name, packet) in packets {
+    for (name, packet) in packets(stage) {
         let time = |program: &SchedClassifier| {
             let options =
                 TestRunOptions { data_in: Some(&packet), repeat: REPEATS, ..Default::default() };
@@ -45,8 +42,7 @@ pub fn run(stage: &Stage, rounds: u16) {
     }
 }
 
-/// Returns a segment that makes the sampled connection known, and the packets to time.
-fn packets(stage: &Stage) -> (Vec<u8>, Vec<(&'static str, Vec<u8>)>) {
+fn packets(stage: &Stage) -> Vec<(&'static str, Vec<u8>)> {
     macro_rules! built {
         ($builder:expr, $payload:expr) => {{
             let mut bytes = Vec::new();
@@ -68,18 +64,14 @@ fn packets(stage: &Stage) -> (Vec<u8>, Vec<(&'static str, Vec<u8>)>) {
         }
     });
     let [tcp4, tcp6] = [v4, v6].map(|ip| built!(ip().tcp(40000, 80, 7, 1000).ack(9), &[0; 64]));
-    let busy = || v4().tcp(40001, 80, 5000, 1000).ack(9000);
     let [udp4, udp6] = [v4, v6].map(|ip| built!(ip().udp(40000, 80), &[0; 64]));
     let outer = ethernet().ipv4([192, 168, 50, 11], [192, 168, 50, 12], 64).udp(40000, 8472);
     let in_vxlan = built!(outer, &[&[8, 0, 0, 0, 0, 0, 1, 0], &tcp4[..]].concat());
-    // A repeated data segment is a retransmission, so its connection is never sampled.
-    let packets = vec![
-        ("TCP, IPv4, sampled", built!(busy(), &[])),
+    vec![
         ("TCP, IPv4", tcp4),
         ("TCP, IPv6", tcp6),
         ("TCP in VXLAN", in_vxlan),
         ("UDP, IPv4", udp4),
         ("UDP, IPv6", udp6),
-    ];
-    (built!(busy(), &[0; 64]), packets)
+    ]
 }
