@@ -21,6 +21,7 @@ Examples:
   kubectl viptrace check --all-nodes -l pool=batch
   kubectl viptrace check shop/web-0 --to shop/db --backends
   kubectl viptrace trace web-0 -n shop --duration 20s -- --proto udp
+  kubectl viptrace check deploy/web -n shop --to svc/db
   kubectl viptrace status
   kubectl viptrace report node/n1 --last 30m -o html > n1.html"
 )]
@@ -35,7 +36,7 @@ pub struct Cli {
 pub enum Command {
     /// Probe the Services from a pod, a node or every node, then give the verdict
     Check {
-        /// The client: POD, NAMESPACE/POD or node/NAME
+        /// The client: POD, NAMESPACE/POD, deploy/NAME, ds/NAME, sts/NAME or node/NAME
         #[arg(required_unless_present = "all_nodes")]
         target: Option<Target>,
         /// Check every node, and compare them
@@ -54,7 +55,7 @@ pub enum Command {
     },
     /// Follow a pod's or a node's flows, then give the verdict
     Trace {
-        /// The client: POD, NAMESPACE/POD or node/NAME
+        /// The client: POD, NAMESPACE/POD, deploy/NAME, ds/NAME, sts/NAME or node/NAME
         target: Target,
         /// End after this long, unless Ctrl-C comes first
         #[arg(long, value_name = "D", default_value = "1h")]
@@ -90,7 +91,7 @@ pub struct Access {
     /// The context to use
     #[arg(long, value_name = "NAME", global = true)]
     pub context: Option<String>,
-    /// The namespace of a pod that is named without one
+    /// The namespace of a pod, workload or Service that is named without one
     #[arg(short, long, value_name = "NAME", global = true)]
     pub namespace: Option<Name>,
 }
@@ -150,7 +151,7 @@ pub struct Report {
 
 #[derive(Args)]
 pub struct Options {
-    /// The destination: namespace/service[:port], or an address or CIDR with an optional port
+    /// The destination: namespace/service, svc/NAME, pod/NAME, a DNS name, an address or a CIDR, each with an optional :port; or :PORT alone
     #[arg(long, value_name = "DST")]
     pub to: Option<String>,
     /// Record on the nodes of that Service's backends too, and join the recordings

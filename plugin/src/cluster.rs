@@ -1,6 +1,6 @@
-//! Finds the nodes that a run is for.
+//! Finds the node that a target is on.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::{
     kubectl::{Kubectl, is_forbidden},
     name::{Name, Target},
+    terminal, workload,
 };
 
 pub struct Place {
@@ -22,7 +23,7 @@ pub struct ClientPod {
     pub address: Option<IpAddr>,
 }
 
-fn name_in(value: &Value) -> Option<Name> {
+pub fn name_in(value: &Value) -> Option<Name> {
     value.as_str()?.parse().ok()
 }
 
@@ -41,7 +42,17 @@ pub fn locate(kubectl: &Kubectl, target: &Target) -> Result<Place> {
     };
     let within = namespace.as_ref().map(|name| format!("--namespace={name}")).unwrap_or_default();
     let pod = kubectl.get(&format!("pod {name} {within}"));
-    let pod = pod.with_context(|| format!("cannot find the pod {name} (a node is node/NAME)"))?;
+    // A namespace that is called `deploy` outranks that word's other meaning.
+    let kind = namespace.as_ref().and_then(|word| workload::Kind::named(&word.to_string()));
+    let pod = match (pod, kind) {
+        (Err(_), Some(kind)) if !terminal::was_interrupted() => {
+            workload::one_pod(kubectl, kind, name)?
+        }
+        (pod, _) => {
+            pod.with_context(|| format!("cannot find the pod {name} (a node is node/NAME)"))?
+        }
+    };
+    let name = name_in(&pod["metadata"]["name"]).context("a pod has no name")?;
     let namespace = name_in(&pod["metadata"]["namespace"]).context("a pod has no namespace")?;
     let name = format!("{namespace}/{name}");
     let node = name_in(&pod["spec"]["nodeName"]);
@@ -50,22 +61,4 @@ pub fn locate(kubectl: &Kubectl, target: &Target) -> Result<Place> {
     let on_host = pod["spec"]["hostNetwork"] == true;
     ensure!(address.is_some() || on_host, "the pod {name} has no address yet: try node/{node}");
     Ok(Place { node, pod: Some(ClientPod { name, address: address.filter(|_| !on_host) }) })
-}
-
-/// The nodes with a ready endpoint of `namespace/service[:port]`.
-pub fn backend_nodes(kubectl: &Kubectl, to: &str) -> Result<BTreeSet<Name>> {
-    let names = to.split(':').next().and_then(|service| service.split_once('/'));
-    let (namespace, service): (Name, Name) = names
-        .filter(|(namespace, _)| !namespace.contains('.'))
-        .and_then(|(namespace, name)| namespace.parse().ok().zip(name.parse().ok()))
-        .context("--backends needs --to namespace/service: name the nodes with --also")?;
-    let slices = kubectl
-        .get(&format!(
-            "endpointslices --namespace={namespace} -l kubernetes.io/service-name={service}"
-        ))
-        .with_context(|| format!("cannot find the backends of {to}: name them with --also"))?;
-    let slices = slices["items"].as_array().into_iter().flatten();
-    let endpoints = slices.filter_map(|slice| slice["endpoints"].as_array()).flatten();
-    let ready = endpoints.filter(|endpoint| endpoint["conditions"]["ready"] != false);
-    Ok(ready.filter_map(|endpoint| name_in(&endpoint["nodeName"])).collect())
 }

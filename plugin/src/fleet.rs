@@ -21,7 +21,6 @@ use crate::{
     recordings,
     remote::Exit,
     session::{Job, Session},
-    state::StateReader,
     terminal::{self, say},
 };
 
@@ -68,7 +67,7 @@ pub fn check(
     );
     terminal::be_brief();
     say(&format!("checking {} nodes, {} at a time", nodes.len(), parallel.min(nodes.len())));
-    let session = Session { kubectl, state: StateReader::new(kubectl), job, options };
+    let session = Session::new(kubectl, job, options, None)?;
     let (next, results) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
     let work = || {
         while let Some(node) = nodes.get(next.fetch_add(1, Ordering::Relaxed)) {
@@ -83,7 +82,7 @@ pub fn check(
                 let (count, all, name) = (results.len() + 1, nodes.len(), node.name());
                 say(&format!("[{count}/{all}] {name} is {}{saved}", summary.status));
             }
-            results.push(node.checked(summary));
+            results.push(node.checked(summary, SystemTime::now()));
         }
     };
     thread::scope(|scope| (0..parallel.min(nodes.len())).for_each(|_| drop(scope.spawn(work))));

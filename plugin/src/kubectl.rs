@@ -8,11 +8,14 @@ use serde_json::Value;
 
 use crate::{
     cli::Access,
+    name::Name,
     terminal::{self, MOMENT},
 };
 
 pub struct Kubectl {
     flags: Vec<String>,
+    /// The one that the user gave.
+    pub namespace: Option<Name>,
 }
 
 /// What `kubectl` said as it failed.
@@ -34,7 +37,7 @@ impl Kubectl {
             access.context.as_ref().map(|name| format!("--context={name}")),
             access.namespace.as_ref().map(|name| format!("--namespace={name}")),
         ];
-        Self { flags: flags.into_iter().flatten().collect() }
+        Self { flags: flags.into_iter().flatten().collect(), namespace: access.namespace.clone() }
     }
 
     /// A namespace among the words overrides the user's.
@@ -47,6 +50,15 @@ impl Kubectl {
     pub fn get(&self, words: &str) -> Result<Value> {
         let json = finish(self.command(&format!("get {words} -o json"), &[]).stdout_capture())?;
         serde_json::from_slice(&json).context("kubectl printed no JSON")
+    }
+
+    /// The namespace that the user gave, or else that of their context.
+    pub fn usual_namespace(&self) -> String {
+        let of_context = || {
+            let view = self.command("config view --minify -o jsonpath={..namespace}", &[]);
+            view.stdin_null().stderr_null().read().ok().filter(|name| name.parse::<Name>().is_ok())
+        };
+        self.namespace.as_ref().map(Name::to_string).or_else(of_context).unwrap_or("default".into())
     }
 
     /// For what can be done without. It gives null on any failure but an interrupt.

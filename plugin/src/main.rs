@@ -4,6 +4,7 @@
 
 mod cli;
 mod cluster;
+mod destination;
 mod fleet;
 mod flight;
 mod kubectl;
@@ -16,6 +17,7 @@ mod session;
 mod state;
 mod terminal;
 mod tracer_pod;
+mod workload;
 
 use std::process::ExitCode;
 
@@ -23,11 +25,10 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 
 use crate::{
-    cli::{Cli, Command},
+    cli::{Cli, Command, Options},
     kubectl::Kubectl,
     remote::Exit,
     session::{Job, Session},
-    state::StateReader,
 };
 
 fn main() -> ExitCode {
@@ -41,9 +42,10 @@ fn main() -> ExitCode {
 fn run(cli: Cli) -> Result<Exit> {
     terminal::catch_interrupts()?;
     let kubectl = &Kubectl::new(&cli.access);
-    let on_one_node = |job, options, target| {
-        Session { kubectl, state: StateReader::new(kubectl), job: &job, options: &options }
-            .run(&target)
+    let on_one_node = |job, options: Options, target| {
+        recordings::check_folder(&options.record_dir)?;
+        let place = cluster::locate(kubectl, &target)?;
+        Session::new(kubectl, &job, &options, place.pod.as_ref())?.run(place)
     };
     match cli.command {
         Command::Check { target: Some(target), check, options, .. } => {

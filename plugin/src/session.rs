@@ -15,8 +15,9 @@ use tracer_fleet::{Status, VerdictSummary};
 use crate::{
     cli::{CheckOptions, Format, Options},
     cluster::{self, ClientPod, Place},
+    destination::Destination,
     kubectl::Kubectl,
-    name::{Name, Target},
+    name::Name,
     pod::OwnPod,
     probe_pod::{self, Start},
     recordings,
@@ -40,10 +41,11 @@ pub enum Job {
 }
 
 pub struct Session<'a> {
-    pub kubectl: &'a Kubectl,
-    pub state: StateReader<'a>,
-    pub job: &'a Job,
-    pub options: &'a Options,
+    kubectl: &'a Kubectl,
+    state: StateReader<'a>,
+    job: &'a Job,
+    options: &'a Options,
+    to: Option<Destination<'a>>,
 }
 
 /// The pods on the client's node, once they run.
@@ -57,11 +59,25 @@ struct Client<'a> {
 }
 
 impl<'a> Session<'a> {
+    /// A destination without a namespace is in that of `-n`, of the `client`, or of the user's context.
+    pub fn new(
+        kubectl: &'a Kubectl,
+        job: &'a Job,
+        options: &'a Options,
+        client: Option<&ClientPod>,
+    ) -> Result<Self> {
+        let of_client = client
+            .filter(|_| kubectl.namespace.is_none())
+            .and_then(|pod| pod.name.split('/').next());
+        let namespace = || of_client.map_or_else(|| kubectl.usual_namespace(), Into::into);
+        let to = options.to.as_deref().map(|typed| Destination { typed, namespace: namespace() });
+        let named_pod = to.as_ref().map(|to| to.pod(kubectl)).transpose()?.flatten();
+        Ok(Self { kubectl, state: StateReader::new(kubectl, named_pod), job, options, to })
+    }
+
     /// Shows the verdict of one pod or node.
-    pub fn run(&self, target: &Target) -> Result<Exit> {
-        let Self { kubectl, options, .. } = *self;
-        recordings::check_folder(&options.record_dir)?;
-        let Place { node, pod: client_pod } = cluster::locate(kubectl, target)?;
+    pub fn run(&self, Place { node, pod: client_pod }: Place) -> Result<Exit> {
+        let options = self.options;
         let peers = self.peer_nodes(&node)?;
         let tracer = self.create(&node)?;
         let peers: Vec<TracerPod> =
@@ -192,7 +208,11 @@ impl<'a> Session<'a> {
             format!("--write={}", recordings::name_in(pod)),
             format!("--output={output}"),
         ];
-        always.into_iter().chain(self.options.to.iter().map(|to| format!("--to={to}"))).collect()
+        let to = self
+            .to
+            .iter()
+            .flat_map(|to| [format!("--to={}", to.typed), format!("--namespace={}", to.namespace)]);
+        always.into_iter().chain(to).collect()
     }
 
     /// Runs the job with one `more` flag, if there is one. `sink` may take its result elsewhere than stdout.
@@ -220,8 +240,8 @@ impl<'a> Session<'a> {
 
     fn peer_nodes(&self, client: &Name) -> Result<BTreeSet<Name>> {
         let Self { kubectl, options, .. } = *self;
-        let mut nodes = match options.to.as_ref().filter(|_| options.backends) {
-            Some(to) => cluster::backend_nodes(kubectl, to)?,
+        let mut nodes = match self.to.as_ref().filter(|_| options.backends) {
+            Some(to) => to.backend_nodes(kubectl)?,
             None => BTreeSet::new(),
         };
         for target in &options.also {

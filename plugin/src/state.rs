@@ -40,6 +40,8 @@ const OTHER_POLICIES: [&str; 10] = [
 /// Reads cluster state for any number of nodes. What they have in common is read once for all that wait.
 pub struct StateReader<'a> {
     kubectl: &'a Kubectl,
+    /// A pod that every node is told of, because it is the destination.
+    named_pod: Option<Value>,
     /// What every node is told, and when reading it began.
     shared: Mutex<Option<(Instant, Shared)>>,
 }
@@ -61,14 +63,17 @@ pub struct NodeState {
 }
 
 impl<'a> StateReader<'a> {
-    pub fn new(kubectl: &'a Kubectl) -> Self {
-        Self { kubectl, shared: Mutex::default() }
+    pub fn new(kubectl: &'a Kubectl, named_pod: Option<Value>) -> Self {
+        Self { kubectl, named_pod, shared: Mutex::default() }
     }
 
     /// None of the state is from before `since`.
     pub fn for_node(&self, node: &Name, since: Instant) -> Result<NodeState> {
         let Shared { text, knows_policies, .. } = self.shared(since)?;
-        let own = self.pods_on(node)?.map(|pods| document("Pod", pods));
+        let own = self.pods_on(node)?.map(|pods| {
+            // If it is the node's own too, the later copy counts.
+            document("Pod", self.named_pod.iter().cloned().chain(pods).collect())
+        });
         Ok(NodeState {
             knows_pods: own.is_some(),
             knows_policies,

@@ -101,3 +101,17 @@ fn hidden_kernel_addresses_are_named_with_their_cost() {
     assert!(run.not_seen().contains("kernel.kptr_restrict is 2"), "{run}");
     assert!(has_reasons || run.finding(cause)["certain"] == false, "{run}");
 }
+
+#[test]
+fn a_cluster_file_past_its_cgroups_memory_limit_is_refused() {
+    let lab = crate::lab_with("veth");
+    std::fs::File::create(lab.file("long.json")).unwrap().set_len(200 << 20).unwrap();
+    let script = "cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; mkdir -p small
+        echo 100M >small/memory.max; echo $$ >small/cgroup.procs; exec \"$0\" check --node n1 --cluster \"$1\"";
+    let mut command = lab.n1.command("sh");
+    command.args(["-ec", script]).arg(lab::binary("viptrace")).arg(lab.file("long.json"));
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(2) && message.contains("memory limit"), "{output:?}");
+    std::fs::remove_dir("/sys/fs/cgroup/small").unwrap();
+}

@@ -5,6 +5,7 @@ mod limits;
 mod netem;
 mod ovn;
 mod root_cgroup;
+mod sctp;
 mod tunnels;
 mod uplinks;
 

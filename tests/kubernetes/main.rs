@@ -8,4 +8,5 @@ mod fleet;
 mod gate;
 mod incident;
 mod laptop;
+mod manual;
 mod plugin;

@@ -9,7 +9,7 @@ use std::{
 use lab::{Lab, Run};
 
 #[track_caller]
-fn assert_refused(command: &mut Command, phrases: &[&str]) {
+pub fn assert_refused(command: &mut Command, phrases: &[&str]) {
     let output = command.output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     assert_eq!(
@@ -53,7 +53,7 @@ fn bad_input_gets_one_message_with_the_remedy() {
         (&unrelated, &["no veth to this node"]),
         ("check --from shop/caller", &["the pod's own node"]),
         ("check --from external", &["outside the node"]),
-        ("check --to 192.168.50.10", &["name one address and its port"]),
+        ("check --to 192.168.50.77", &["name one address and its port"]),
         ("trace -w cluster.json", &["--force"]),
     ] {
         assert_refused(&mut lab.viptrace(&lab.n1, arguments), phrases);
@@ -118,4 +118,89 @@ fn names_from_the_cluster_stay_text() {
             && text.contains("\x1b[32m"),
         "{text}"
     );
+}
+
+#[test]
+fn what_is_no_cluster_file_or_no_recording_is_named() {
+    let lab = Lab::new();
+    let _api = lab::ApiStub::start(&lab, &[]);
+    let recording = lab.run(&lab.n1, "check --ignore No_Reply:svc/web -n shop").recording;
+    fs::rename(recording, lab.file("n1.vtr")).unwrap();
+    let folder = lab.file("").display().to_string();
+    lab.outside.sh(&format!(
+        "cd {folder}; gzip -k cluster.json n1.vtr; script -qec 'cat n1.vtr' /dev/null >typed.vtr"
+    ));
+    for (file, phrase) in
+        [("kubeconfig", "it is a kubeconfig"), ("cluster.json.gz", "`gunzip -k cluster.json.gz`")]
+    {
+        assert_refused(&mut lab.viptrace(&lab.n1, &format!("check --cluster {file}")), &[phrase]);
+    }
+    for (file, phrase) in
+        [("n1.vtr.gz", "`gunzip -k n1.vtr.gz`"), ("typed.vtr", "went through a terminal")]
+    {
+        let mut report = Command::new(lab::binary("viptrace"));
+        assert_refused(report.args(["report", file]).current_dir(&folder), &[phrase]);
+    }
+}
+
+#[test]
+fn a_folder_of_cluster_files_reads_as_one() {
+    let lab = Lab::new();
+    fs::create_dir_all(lab.file("saved/shop")).unwrap();
+    for (at, object) in lab.objects().iter().enumerate() {
+        let name = [format!("saved/{at}.JSON"), format!("saved/shop/{at}.txt")];
+        fs::write(lab.file(&name[at % 2]), format!("\u{feff}[{object}]")).unwrap();
+    }
+    fs::write(lab.file("saved/notes.md"), "Taken on Monday").unwrap();
+    let [saved, clean] =
+        ["check --cluster saved --state-dir state", "check"].map(|it| lab.run(&lab.n1, it));
+    assert_eq!((saved.status(), &saved.verdict["flows"]), ("healthy", &clean.verdict["flows"]));
+    assert_eq!(lab.run(&lab.n1, "check --no-cluster --state-dir state").status(), "healthy");
+    fs::write(lab.file("saved/pods.json"), "{").unwrap();
+    assert_refused(
+        &mut lab.viptrace(&lab.n1, "check --cluster saved"),
+        &["saved/pods.json", "not valid JSON"],
+    );
+}
+
+#[test]
+fn a_cluster_file_that_does_not_fit_in_memory_is_refused() {
+    let lab = Lab::new();
+    let wide = format!(r#"{{"kind": "List", "items": [], "more": [{}0]}}"#, "0,".repeat(4 << 20));
+    fs::write(lab.file("wide.json"), wide).unwrap();
+    fs::File::create(lab.file("long.json")).unwrap().set_len(300 << 20).unwrap();
+    for (file, limit) in [("wide.json", "--data=100000000"), ("long.json", "--as=300000000")] {
+        let check = lab.viptrace(&lab.n1, &format!("check --cluster {file}"));
+        let mut limited = lab.n1.command("prlimit");
+        limited
+            .arg(limit)
+            .arg(check.get_program())
+            .args(check.get_args())
+            .current_dir(lab.file(""));
+        assert_refused(limited.env("HOME", lab.file("")), &[file, "too large", "memory limit"]);
+    }
+}
+
+#[test]
+fn names_stay_text_in_metrics_html_and_json() {
+    let lab = Lab::new();
+    let name = "shop/\x1b[2J\u{9b}web\u{202e}";
+    lab.edit(lab::WEB, |service| (service.name, service.endpoints) = (name.into(), Vec::new()));
+    let monitor = lab.monitor(&lab.n1, "--no-audit");
+    let run = lab.trace(&lab.n1).finds(
+        lab.call(&lab.client, &lab::WEB.both(), "--count 3"),
+        "no_endpoints",
+        &[],
+    );
+    monitor.wait_for_cause("no_endpoints");
+    lab::wait_for("the gauge", || monitor.get("/metrics").1.contains("[2J"));
+    assert_eq!(run.findings()[0]["service"], name);
+    for output in
+        [monitor.get("/metrics").1, monitor.log(), run.report("-o html"), run.report("-o json")]
+    {
+        assert!(
+            output.contains("[2J") && !output.contains(['\x1b', '\u{9b}', '\u{202e}']),
+            "{output}"
+        );
+    }
 }

@@ -81,7 +81,7 @@ fn each_cni_gets_a_command_that_applies_to_it() {
     lab.edit(API, |api| api.missing_on = vec!["n1"]);
     lab.n1.ip("link add br-int type bridge");
     for (link, for_pod, for_host) in [
-        ("antrea-gw0", "in the antrea-ovs container", "iptables-save"),
+        ("antrea-gw0", "-c antrea-ovs -- ovs-ofctl", "iptables-save"),
         ("ovn0", "kubectl ko nbctl lb-list", "iptables-save"),
         ("bpfin.cali", "calico-node -bpf nat dump", "calico-node -bpf nat dump"),
         ("cilium_host", "cilium-dbg bpf lb list", "iptables-save"),

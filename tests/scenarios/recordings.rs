@@ -311,3 +311,31 @@ fn a_full_disk_is_reported_and_tracing_goes_on() {
         "{kept}"
     );
 }
+
+#[test]
+fn with_one_per_packet_wireshark_finds_only_true_retransmissions() {
+    let lab = Lab::new();
+    lab.n1.sh("iptables -A FORWARD -d 10.244.1.3 -j DROP");
+    let mut trace = lab.trace(&lab.n1);
+    let _working = lab.call(&lab.client, &WEB.both(), "--count 2").answered();
+    trace.wait_for_flows(4, "outcome", "delivered");
+    let run = trace.finds(lab.call(&lab.client, &LOCAL.v4(), ""), "firewall_drop", &[]);
+    let count = |arguments: &str, filter: &str| {
+        fs::write(lab.file("out.pcapng"), report(&[&run.recording], arguments).stdout).unwrap();
+        let read = format!("tshark -n -r {} -Y '{filter}'", lab.file("out.pcapng").display());
+        lab.outside.sh(&read).lines().count()
+    };
+    let (once, resent) = ("-o pcapng --one-per-packet", "tcp.analysis.retransmission");
+    let of_working = format!("{resent} and frame.comment contains \"shop/web\"");
+    assert!(count("-o pcapng", &of_working) > 0 && count(once, &of_working) == 0);
+    assert_eq!(
+        count(once, "tcp.flags == 0x12 and tcp.srcport == 80 and tcp.analysis.acks_frame"),
+        4
+    );
+    assert!(
+        count(
+            once,
+            &format!("{resent} and ip.dst == 10.96.0.81 and frame.comment contains \"cause=\"")
+        ) > 0
+    );
+}

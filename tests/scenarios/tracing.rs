@@ -257,7 +257,7 @@ fn only_commands_and_the_last_line_are_wider_than_a_narrow_terminal() {
     let output = lab.viptrace(&lab.n1, "check --from shop/client --to [fd96::50]:80").output();
     let text = String::from_utf8(output.unwrap().stdout).unwrap();
     assert!(text.contains("flannel.1 out"), "{text}");
-    for line in text.lines().rev().skip(1).filter(|line| !line.contains("  # on ")) {
+    for line in text.lines().rev().skip(1).filter(|line| !line.contains("  # ")) {
         assert!(line.chars().count() <= 80, "{line}\n{text}");
     }
 }

@@ -9,6 +9,10 @@ pub type Address = [u8; 16];
 pub const TCP: u8 = 6;
 /// The IP protocol number of UDP.
 pub const UDP: u8 = 17;
+/// The IP protocol number of ICMP. A ping's tuple has it in both families.
+pub const ICMP: u8 = 1;
+/// The IP protocol number of SCTP.
+pub const SCTP: u8 = 132;
 /// The port that marks a UDP flow as DNS.
 pub const DNS_PORT: u16 = 53;
 
@@ -30,7 +34,8 @@ pub struct Tuple {
     pub protocol: u32,
 }
 
-/// The kinds of packet, as values of [`Packet::kind`].
+/// The kinds of packet, as values of [`Packet::kind`]. SCTP's packets have the kinds of the TCP
+/// segments that do the same job, and pings are datagrams.
 pub mod kind {
     pub const SYN: u8 = 1;
     pub const SYN_ACK: u8 = 2;

@@ -16,7 +16,7 @@ use network_types::{
 
 use crate::{
     key,
-    packet::{Packet, TCP, UDP, fragment, kind, mapped, tunnel},
+    packet::{ICMP, Packet, SCTP, TCP, UDP, fragment, kind, mapped, tunnel},
 };
 
 pub(crate) const ETHER_IPV4: u16 = 0x0800;
@@ -26,7 +26,6 @@ const ETHER_QINQ: u16 = 0x88a8;
 const ETHER_BRIDGED: u16 = 0x6558;
 
 const HOP_BY_HOP: u8 = 0;
-const ICMP: u8 = 1;
 pub(crate) const IP_IN_IP: u8 = 4;
 pub(crate) const IPV6_IN_IP: u8 = 41;
 const ROUTING: u8 = 43;
@@ -60,7 +59,7 @@ pub trait Bytes {
     /// Whether this reader uses direct packet access, and not a helper.
     ///
     /// The verifier needs bounds on an offset that is read directly. So with such a reader the
-    /// parser returns `None` for VLAN tags, IPv6 extension headers, fragments and ICMP.
+    /// parser returns `None` for VLAN tags, IPv6 extension headers, fragments, ICMP and SCTP.
     const DIRECT: bool = false;
 
     /// Reads a `T` at `offset`, or returns `None` if that is past the readable bytes.
@@ -140,7 +139,7 @@ pub fn skip_ethernet<B: Bytes + ?Sized>(bytes: &B, offset: usize) -> Option<usiz
 
 /// Parses the IP packet at `offset` into a zeroed `packet`, looking inside one tunnel.
 ///
-/// Returns `None` for anything but TCP, UDP and ICMP errors about them, and for fragments after the
+/// Returns `None` for anything but TCP, UDP, SCTP, pings and ICMP errors about them, and for fragments after the
 /// first, which have no ports. For those it still sets [`Packet::fragment`] and the IP header's fields.
 #[inline(always)]
 pub fn parse<B: Bytes + ?Sized>(
@@ -158,7 +157,8 @@ pub fn parse<B: Bytes + ?Sized>(
     match packet.tuple.protocol as u8 {
         TCP => segment(bytes, payload, packet),
         UDP => datagram(bytes, payload, packet),
-        ICMP | ICMPV6 if !B::DIRECT => icmp_error(bytes, payload, packet),
+        ICMP | ICMPV6 if !B::DIRECT => icmp(bytes, payload, packet),
+        SCTP if !B::DIRECT => sctp(bytes, payload, packet),
         _ => None,
     }?;
     packet.kind = hide_bounds::<B>(packet.kind.into()) as u8;
@@ -359,10 +359,63 @@ fn datagram<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) ->
     Some(())
 }
 
+/// Reads an SCTP packet by its first chunk. The INIT's own tag takes the place of a SYN's sequence
+/// number, since each answer to it carries that tag.
 #[inline(always)]
-fn icmp_error<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> Option<()> {
+fn sctp<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> Option<()> {
+    const INIT: u8 = 1;
+    const INIT_ACK: u8 = 2;
+    const ABORT: u8 = 6;
+    const SHUTDOWN: u8 = 7;
+    const SHUTDOWN_ACK: u8 = 8;
+    const COMMON_AND_CHUNK_HEADER: usize = 16;
+    let [ports, tag, _, chunk] = bytes.load::<[u32; 4]>(offset)?;
+    let (ports, tag, chunk) = (u32::from_be(ports), u32::from_be(tag), u32::from_be(chunk));
+    (packet.tuple.src_port, packet.tuple.dst_port) = ((ports >> 16) as u16, ports as u16);
+    packet.end_headers_at(offset + COMMON_AND_CHUNK_HEADER);
+    // It is the sender's own tag in an INIT or an INIT-ACK, and a sequence number in data.
+    let has_word = chunk & 0xffff >= 8;
+    let word =
+        if has_word { u32::from_be(bytes.load(offset + COMMON_AND_CHUNK_HEADER)?) } else { 0 };
+    (packet.kind, packet.key) = match (chunk >> 24) as u8 {
+        INIT => (kind::SYN, key::segment(word)),
+        INIT_ACK => (kind::SYN_ACK, key::tcp_reply(word, tag.wrapping_add(1))),
+        ABORT => (kind::RST, key::tcp_reply(0, tag.wrapping_add(1))),
+        SHUTDOWN | SHUTDOWN_ACK => (kind::FIN, key::segment(!tag)),
+        _ => (kind::SEGMENT, key::segment(tag.rotate_left(16) ^ word)),
+    };
+    Some(())
+}
+
+/// Returns whether an ICMP type is an echo request or, if it is either, an echo reply.
+#[inline(always)]
+fn is_echo_request(protocol: u32, icmp_type: u8) -> Option<bool> {
+    match (protocol as u8, icmp_type) {
+        (ICMP, 8) | (ICMPV6, 128) => Some(true),
+        (ICMP, 0) | (ICMPV6, 129) => Some(false),
+        _ => None,
+    }
+}
+
+/// Gives a ping its id as the port at its client's end. NAT treats the id as it does a port.
+#[inline(always)]
+fn set_ping_tuple(is_request: bool, id: u16, packet: &mut Packet) {
+    (packet.tuple.src_port, packet.tuple.dst_port) = if is_request { (id, 0) } else { (0, id) };
+    packet.tuple.protocol = ICMP.into();
+}
+
+#[inline(always)]
+fn icmp<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> Option<()> {
     // ICMPv6 lays out its header the same way.
     let Icmpv4Hdr { type_, code, data: [a, b, c, d], .. } = bytes.load(offset)?;
+    if let Some(is_request) = is_echo_request(packet.tuple.protocol, type_) {
+        set_ping_tuple(is_request, u16::from_be_bytes([a, b]), packet);
+        packet.end_headers_at(offset + size_of::<Icmpv4Hdr>());
+        packet.kind = kind::DATAGRAM;
+        // The length is left out, since reassembly changes it.
+        packet.key = key::datagram(0, packet.key as u32, [type_, 0, 0, 0, 0, 0, c, d]);
+        return Some(());
+    }
     let is_error = match packet.tuple.protocol as u8 {
         ICMP => matches!(type_, 3 | 11 | 12),
         _ => matches!(type_, 1..=4),
@@ -377,12 +430,14 @@ fn icmp_error<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) 
     // It may quote a fragment, and is not one itself.
     packet.fragment = 0;
     let quoted = quoted?;
-    if !matches!(packet.tuple.protocol as u8, TCP | UDP) {
-        return None;
+    let [first, second] = bytes.load::<[u32; 2]>(quoted)?;
+    let (first, second) = (u32::from_be(first), u32::from_be(second));
+    if matches!(packet.tuple.protocol as u8, TCP | UDP | SCTP) {
+        (packet.tuple.src_port, packet.tuple.dst_port) = ((first >> 16) as u16, first as u16);
+    } else {
+        let is_request = is_echo_request(packet.tuple.protocol, (first >> 24) as u8)?;
+        set_ping_tuple(is_request, (second >> 16) as u16, packet);
     }
-    let [src_high, src_low, dst_high, dst_low] = bytes.load(quoted)?;
-    packet.tuple.src_port = u16::from_be_bytes([src_high, src_low]);
-    packet.tuple.dst_port = u16::from_be_bytes([dst_high, dst_low]);
     // Eight bytes hold a UDP header, or the ports and sequence number of a TCP one.
     packet.end_headers_at(quoted + UdpHdr::LEN);
     packet.kind = kind::ICMP_ERROR;

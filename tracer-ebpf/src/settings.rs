@@ -79,7 +79,7 @@ offsets! {
 pub struct Settings {
     pub offsets: Offsets,
     pub tunnel_ports: TunnelPorts,
-    /// The only IP protocol to follow, or zero for both.
+    /// The only IP protocol to follow, or zero for TCP and UDP.
     pub protocol: u32,
     /// One if `kfree_skb` has a reason argument.
     pub drop_reasons: u32,

@@ -178,10 +178,48 @@ fn an_icmp_error_gives_the_tuple_that_it_quotes() {
         (kind::ICMP_ERROR, mapped([9; 4]), 443)
     );
     assert_eq!(packet.head, [3, 4, 0, 0, 0, 0, 5, 0]);
-    assert_eq!(from_ip(&error(8, 0), 0), None);
+    assert_eq!(from_ip(&error(13, 0), 0), None);
     let v6 =
         built!(PacketBuilder::ipv6([9; 16], [1; 16], 64).icmpv6_raw(1, 4, [0; 4]), &ipv6_with(&[]));
     assert_eq!(from_ip(&v6, 0).unwrap().tuple.dst_port, 53);
+}
+
+#[test]
+fn a_pings_id_is_its_clients_port_and_no_part_of_its_key() {
+    let v4 = || PacketBuilder::ipv4(POD, VIP, 64);
+    let [request, translated, next] = [(7, 1), (9, 1), (7, 2)]
+        .map(|(id, seq)| built!(v4().icmpv4_echo_request(id, seq), &[0; 56]));
+    let reply = built!(PacketBuilder::ipv6([1; 16], [2; 16], 64).icmpv6_echo_reply(7, 1), &[]);
+    let error =
+        built!(PacketBuilder::ipv4([9; 4], POD, 64).icmpv4_raw(3, 1, [0; 4]), &request[..28]);
+    let [request, translated, next, reply, error] =
+        [request, translated, next, reply, error].map(|bytes| from_ip(&bytes, 0).unwrap());
+    let ports = |it: Packet| (it.kind, it.tuple.protocol, it.tuple.src_port, it.tuple.dst_port);
+    assert_eq!(
+        [ports(request), ports(reply)],
+        [(kind::DATAGRAM, 1, 7, 0), (kind::DATAGRAM, 1, 0, 7)]
+    );
+    assert_eq!((error.kind, error.tuple), (kind::ICMP_ERROR, request.tuple));
+    assert!(request.key == translated.key && request.key != next.key);
+}
+
+#[test]
+fn the_answers_to_an_sctp_init_lead_back_to_its_key() {
+    let sctp = |tag: u32, chunk: u8, body: &[u8]| {
+        let header = [chunk, 0, 0, 4 + body.len() as u8];
+        let payload = [&[0, 1, 0, 2][..], &tag.to_be_bytes(), &[0; 4], &header, body].concat();
+        let ip = Ipv4Header::new(payload.len() as u16, 64, etherparse::IpNumber::SCTP, POD, VIP);
+        from_ip(&[&ip.unwrap().to_bytes()[..], &payload].concat(), 0).unwrap()
+    };
+    let init = sctp(0, 1, &77_u32.to_be_bytes());
+    assert_eq!((init.kind, init.tuple.src_port, init.tuple.dst_port), (kind::SYN, 1, 2));
+    for (answer, expected) in [(sctp(77, 2, &[5; 4]), kind::SYN_ACK), (sctp(77, 6, &[]), kind::RST)]
+    {
+        assert_eq!((answer.kind, key::syn_of_reply(answer.key)), (expected, init.key));
+    }
+    let [cookie_ack, shutdown] = [sctp(77, 11, &[]), sctp(77, 7, &[1; 4])];
+    assert_eq!([cookie_ack.kind, shutdown.kind], [kind::SEGMENT, kind::FIN]);
+    assert!(cookie_ack.key != init.key && shutdown.key != init.key);
 }
 
 /// Reads as the tc programs do first.

@@ -5,6 +5,7 @@ mod background;
 mod capture;
 mod cluster;
 mod commands;
+mod gzip;
 mod host;
 mod outbox;
 mod output;
@@ -20,6 +21,9 @@ use crate::{
     commands::{Cli, Exit},
     output::log,
 };
+
+#[global_allocator]
+static ALLOCATOR: host::memory::Allocator = host::memory::Allocator;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();

@@ -118,3 +118,48 @@ fn real_ciliums_faults_are_named_and_its_healthy_runs_are_quiet() {
 fn flight_recordings_joined_nodes_and_blind_runs_say_what_they_did() {
     replay_all("runs");
 }
+
+#[test]
+fn every_suggested_command_is_whole_shell_and_those_that_change_something_say_so() {
+    const CHANGES: [&str; 8] = [
+        "sysctl -w",
+        " delete ",
+        "link set",
+        "conntrack -D",
+        "ss -K",
+        "ethtool -K",
+        " -P ",
+        "crictl stop",
+    ];
+    for replay in replay_all("causes").into_iter().chain(replay_all("cilium")) {
+        let lines = replay.findings().flat_map(|finding| finding["next"].as_array().unwrap());
+        let lines = lines.map(|line| line.as_str().unwrap()).collect_vec();
+        for line in &lines {
+            assert_eq!(
+                CHANGES.iter().any(|it| line.contains(it)),
+                line.contains("CHANGES"),
+                "{line}"
+            );
+        }
+        let parsed = Command::new("sh").args(["-nc", &lines.join("\n")]).status().unwrap();
+        assert!(parsed.success() && !lines.is_empty(), "{}: {lines:#?}", replay.name());
+    }
+}
+
+#[test]
+fn explain_gives_each_causes_own_section_in_any_letter_case() {
+    let explain = |code: &str| {
+        Command::new(env!("CARGO_BIN_EXE_viptrace")).args(["explain", code]).output().unwrap()
+    };
+    for code in Cause::VARIANTS {
+        let text = String::from_utf8(explain(&code.to_uppercase()).stdout).unwrap();
+        let parts = ["**What you see.**", "**To confirm it.**", "**To mend it.**"];
+        assert!(
+            text.starts_with(code) && parts.iter().all(|it| text.matches(it).count() == 1),
+            "{text}"
+        );
+    }
+    let misspelt = explain("no_rout");
+    assert!(String::from_utf8_lossy(&misspelt.stderr).contains("did you mean no_route?"));
+    assert_eq!(misspelt.status.code(), Some(2));
+}

@@ -17,6 +17,7 @@ pub const LAB: &[&str] = &["iproute2", "nftables", "iptables", "util-linux", "pr
 const TESTS: &[&str] = &[
     "conntrack",
     "socat",
+    "bpftool",
     "tcpdump",
     "iputils-ping",
     "haproxy",

@@ -24,7 +24,7 @@ pub use kubelet::{Kubelet, PAUSE};
 pub use plugin::{Ended, Plugin};
 use serde_json::json;
 use simple_dns::RCODE;
-pub use workload::Pod;
+pub use workload::{Pod, pod_object};
 
 use crate::{
     API, Calls, DNS, Namespace, Process, Server, Tracer, WEB,

@@ -2,7 +2,7 @@
 
 use aya_ebpf::maps::lpm_trie::Key;
 use tracer_ebpf::{
-    packet::{Address, DNS_PORT, Tuple, UDP},
+    packet::{Address, DNS_PORT, TCP, Tuple, UDP},
     settings::{Target, source},
 };
 
@@ -40,7 +40,8 @@ impl Tracking {
 #[inline(never)]
 pub fn match_client(bits: u8, dst: &Address, port: u16, protocol: u32) -> Tracking {
     let only = setting!(protocol);
-    if only != 0 && only != protocol {
+    let is_wanted = if only == 0 { matches!(protocol as u8, TCP | UDP) } else { only == protocol };
+    if !is_wanted {
         return Tracking::Ignore;
     }
     let is_target = |port| {

@@ -69,7 +69,7 @@ impl CrossNodeFlows {
         let by_tuple = self.by_tuple.get(&tuple).and_then(|id| self.arrivals.get(id));
         // Datagrams from different sockets can share a key, and a new SYN can reuse old ports.
         match tuple.proto {
-            Protocol::Tcp => by_key,
+            Protocol::Tcp | Protocol::Sctp => by_key,
             _ => by_tuple.or(by_key),
         }
     }

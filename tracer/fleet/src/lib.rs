@@ -14,6 +14,7 @@ pub use node::{NodeObject, NodeResult};
 pub use page::{Page, coloured, printable, status_style};
 pub use table::Fleet;
 pub use tracer_core::model::{
-    cluster::{MESH_PROXIES, PROBE_POD},
+    cluster::{MESH_PROXIES, OwnerKind, PROBE_POD},
     report::Status,
+    text::nearest,
 };

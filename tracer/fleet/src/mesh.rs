@@ -217,7 +217,15 @@ mod tests {
                 ..VerdictSummary::stopped()
             };
             let zone = zone(from).map(|zone| format!("z{zone}"));
-            NodeResult { node: name(from), zone, summary, is_stale: false, age: None, lasted: None }
+            NodeResult {
+                node: name(from),
+                zone,
+                summary,
+                is_stale: false,
+                age: None,
+                lasted: None,
+                time: None,
+            }
         };
         (0..nodes).map(result).collect()
     }

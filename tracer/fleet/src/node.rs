@@ -16,6 +16,8 @@ pub struct NodeResult {
     /// The time since the result was last renewed, and the time since its status last changed.
     pub age: Option<Duration>,
     pub lasted: Option<Duration>,
+    /// When the result was last renewed.
+    pub time: Option<SystemTime>,
 }
 
 /// The few fields of a Node that are needed. The others are skipped without being held.
@@ -90,9 +92,17 @@ impl NodeObject {
     }
 
     /// The result of a check that has just ended there.
-    pub fn checked(&self, summary: VerdictSummary) -> NodeResult {
+    pub fn checked(&self, summary: VerdictSummary, now: SystemTime) -> NodeResult {
         let (node, zone) = (self.metadata.name.clone(), self.metadata.labels.zone.clone());
-        NodeResult { node, zone, summary, is_stale: false, age: Some(Duration::ZERO), lasted: None }
+        NodeResult {
+            node,
+            zone,
+            summary,
+            is_stale: false,
+            age: Some(Duration::ZERO),
+            lasted: None,
+            time: Some(now),
+        }
     }
 
     /// What its monitor last published.
@@ -100,7 +110,11 @@ impl NodeObject {
         let Some(ours) = self.condition(CONDITION) else {
             let why = self.obstacle().unwrap_or("run `viptrace monitor --publish`");
             let why = format!("no monitor has published here: {why}");
-            return NodeResult { age: None, ..self.checked(VerdictSummary::unknown(why)) };
+            return NodeResult {
+                age: None,
+                time: None,
+                ..self.checked(VerdictSummary::unknown(why), now)
+            };
         };
         let age_of = |time: &Option<String>| {
             let time = humantime::parse_rfc3339(time.as_ref()?).ok()?;
@@ -109,15 +123,21 @@ impl NodeObject {
         let [reason, message] = [&ours.reason, &ours.message].map(|it| it.as_deref().unwrap_or(""));
         let (last, age) =
             (VerdictSummary::parse(reason, message), age_of(&ours.last_heartbeat_time));
+        let time = age.map(|age| now - age);
         let why = match age {
             _ if age.is_none_or(|age| age > stale_after) => "stale",
             _ if self.is_out_of_touch() => "the node is out of touch",
             _ => {
                 let lasted = age_of(&ours.last_transition_time);
-                return NodeResult { age, lasted, ..self.checked(last) };
+                return NodeResult { age, lasted, time, ..self.checked(last, now) };
             }
         };
         let summary = format!("{why}; it was {}: {}", last.status, last.summary);
-        NodeResult { is_stale: true, age, ..self.checked(VerdictSummary::unknown(summary)) }
+        NodeResult {
+            is_stale: true,
+            age,
+            time,
+            ..self.checked(VerdictSummary::unknown(summary), now)
+        }
     }
 }

@@ -4,19 +4,10 @@ use std::fmt::Write;
 
 use anstyle::{AnsiColor, Style};
 use tracer_core::model::report::Status;
+pub use tracer_core::model::text::printable;
 
 const WIDTH: usize = 80;
 const INDENT: &str = "            ";
-
-/// Spells out control characters, and those that reorder text, in place of obeying them.
-pub fn printable(text: &str) -> String {
-    let reorders = |letter| matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let spelled = |letter: char| match letter.is_control() || reorders(letter) {
-        true => letter.escape_default().collect(),
-        false => String::from(letter),
-    };
-    text.chars().map(spelled).collect()
-}
 
 pub fn coloured(colour: AnsiColor) -> Style {
     colour.on_default().bold()

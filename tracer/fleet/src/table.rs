@@ -23,6 +23,7 @@ const NODES_NAMED: usize = 5;
 #[serde(tag = "type", rename = "verdict")]
 struct Row {
     node: String,
+    time: Option<String>,
     status: Status,
     summary: String,
     /// The condition is too old to say anything.
@@ -70,9 +71,10 @@ pub struct Fleet {
 
 impl Row {
     fn new(result: NodeResult, is_culprit: bool) -> Self {
-        let NodeResult { node, summary: it, is_stale, age, lasted, .. } = result;
+        let NodeResult { node, summary: it, is_stale, age, lasted, time, .. } = result;
         Self {
             node,
+            time: time.map(|time| humantime::format_rfc3339_seconds(time).to_string()),
             status: it.status,
             summary: it.summary,
             stale: is_stale,
@@ -205,7 +207,15 @@ mod tests {
                 _ => VerdictSummary::parse("Healthy", "the path works | works: a/b"),
             };
             let node = format!("n{number}");
-            NodeResult { node, zone: None, summary, is_stale: false, age: None, lasted: None }
+            NodeResult {
+                node,
+                zone: None,
+                summary,
+                is_stale: false,
+                age: None,
+                lasted: None,
+                time: None,
+            }
         };
         let fleet = Fleet::new((0..5000).map(result).collect());
         let text = fleet.text();

@@ -30,7 +30,7 @@ pub fn decode(names: &Names, sent: &mut SentPackets, bytes: &[u8]) -> Option<Obs
         let call = record::Call::read_from_bytes(bytes).ok()?;
         let command = String::from_utf8_lossy(call.command.split(|byte| *byte == 0).next()?).into();
         let (socket, dst) = (SocketId(header.socket), SocketAddr::new(ip(call.dst), call.dst_port));
-        let proto = protocol(call.protocol.into())?;
+        let proto = Protocol::numbered(call.protocol.into())?;
         Some(Observation::Call(Call {
             time,
             syscall,
@@ -105,18 +105,10 @@ fn link(index: u32) -> Option<IfIndex> {
     (index != 0).then_some(IfIndex(index))
 }
 
-fn protocol(number: u32) -> Option<Protocol> {
-    match u8::try_from(number).ok()? {
-        wire::TCP => Some(Protocol::Tcp),
-        wire::UDP => Some(Protocol::Udp),
-        _ => None,
-    }
-}
-
 #[inline(always)]
 pub fn tuple(tuple: &wire::Tuple) -> Option<Tuple> {
     Some(Tuple {
-        proto: protocol(tuple.protocol)?,
+        proto: Protocol::numbered(tuple.protocol)?,
         src: SocketAddr::new(ip(tuple.src), tuple.src_port),
         dst: SocketAddr::new(ip(tuple.dst), tuple.dst_port),
     })

@@ -15,9 +15,9 @@ use aya::{
 use ipnet::{IpNet, Ipv6Net};
 use tracer_core::model::{
     cluster::Cluster,
-    filter::{Caller, Destination, Filter, Source},
+    filter::{Caller, Filter, Source},
     host::Host,
-    net::{DNS_PORT, NetnsId},
+    net::{DNS_PORT, NetnsId, Protocol},
     report::ClientKind,
 };
 use tracer_ebpf::{
@@ -136,11 +136,12 @@ fn targets(filter: &Filter, cluster: &Cluster, host: &Host) -> Vec<(Ipv6Net, u16
         .filter(|a| serves(a.link))
         .map(|address| address.net.addr())
         .collect();
-    for service in cluster.services().filter(|service| filter.concerns(service)) {
+    let is_only_a_port = filter.to.is_some() && !filter.names_a_server();
+    for service in cluster.services().filter(|it| !is_only_a_port && filter.concerns(it)) {
         targets.extend(
             service.endpoints.iter().flatten().map(|e| (mapped(e.address.ip()), e.address.port())),
         );
-        if matches!(filter.to, Some(Destination::Network(..))) {
+        if filter.networks().is_some() {
             continue;
         }
         let outside = service.cluster_ips.iter().filter(|ip| !in_range(ip));
@@ -158,12 +159,13 @@ fn targets(filter: &Filter, cluster: &Cluster, host: &Host) -> Vec<(Ipv6Net, u16
             );
         }
     }
-    match &filter.to {
-        Some(Destination::Network(net, port)) => {
-            targets.extend([(mapped(*net), port.unwrap_or(ANY_PORT))])
+    let is_for_pings = filter.proto == Some(Protocol::Icmp);
+    match filter.networks() {
+        Some((nets, port)) => {
+            targets.extend(nets.iter().map(|net| (mapped(*net), port.unwrap_or(ANY_PORT))))
         }
-        Some(Destination::Service(..)) => {}
-        None if cluster.knows_services() && !filter.names_a_client() => {
+        None if filter.to.is_some() => {}
+        None if cluster.knows_services() && !filter.names_a_client() && !is_for_pings => {
             targets.extend(ranges.map(|net| (mapped(*net), ANY_PORT)));
             targets.extend(
                 host.addresses.iter().map(|address| (mapped(address.net.addr()), DNS_PORT)),

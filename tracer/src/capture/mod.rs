@@ -41,7 +41,6 @@ use tracer_core::model::{
     observation::{Hook, Observation},
 };
 use tracer_ebpf::{
-    packet::{TCP, UDP},
     parse::TunnelPorts,
     settings::{MARKED_REASONS, Settings},
 };
@@ -116,10 +115,7 @@ impl Capture {
             tunnel_ports,
             capture: config.snaplen.is_some().into(),
             snaplen: config.snaplen.unwrap_or(0).into(),
-            protocol: config
-                .proto
-                .map_or(0, |proto| if proto == Protocol::Tcp { TCP } else { UDP })
-                .into(),
+            protocol: config.proto.map_or(0, Protocol::number).into(),
             drop_reasons: (!kernel.drop_reasons.is_empty()).into(),
             netns_cookies: (kernel.identity == Identity::Cookie).into(),
             epoch_bits: kernel::epoch_bits(tick),

@@ -17,7 +17,10 @@ use kube::{
 };
 use tracer_core::model::{cluster::ClusterState, service::EndpointState};
 
-use super::request::{self, Refusal};
+use super::{
+    own_certificate,
+    request::{self, Refusal},
+};
 
 const CONNECT: Duration = Duration::from_secs(2);
 pub const ANSWER: Duration = Duration::from_secs(10);
@@ -61,6 +64,11 @@ impl Access {
         });
         let routes: Vec<Config> = named.into_iter().chain(usual).collect();
         Ok((!routes.is_empty()).then(|| Self { routes, endpoints: Arc::default() }))
+    }
+
+    /// The namespace of the kubeconfig's context, or of the pod's ServiceAccount.
+    pub fn namespace(&self) -> Option<String> {
+        self.routes.last().map(|config| config.default_namespace.clone())
     }
 
     pub fn learn_endpoints(&self, state: &ClusterState) {
@@ -147,8 +155,14 @@ async fn attempt(mut config: Config) -> Result<(Client, String)> {
     let url = config.cluster_url.to_string().trim_end_matches('/').to_string();
     let answered = async {
         (config.connect_timeout, config.default_retry) = (Some(CONNECT), false);
-        let client = Client::try_from(config)?;
-        ping(&client).await.map(|()| client)
+        let client = Client::try_from(config.clone())?;
+        match ping(&client).await {
+            Err(error) if own_certificate::is_needed_after(&error) => {
+                let client = own_certificate::client(&config)?;
+                ping(&client).await.map(|()| client)
+            }
+            result => result.map(|()| client),
+        }
     };
     match answered.await {
         Ok(client) => Ok((client, url)),

@@ -84,7 +84,8 @@ impl<'a> Fields<'a> {
 
     /// None for a protocol that Kubernetes does not have.
     pub fn protocol(self) -> Option<Protocol> {
-        self.text("/protocol").map_or(Some(Protocol::Tcp), |protocol| protocol.parse().ok())
+        let named = self.text("/protocol").map_or(Some(Protocol::Tcp), |it| it.parse().ok());
+        named.filter(|proto| *proto != Protocol::Icmp)
     }
 }
 

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use itertools::Itertools;
 use serde_json::Value;
 use tracer_core::model::{
-    cluster::{MESH_PROXIES, Node, Pod, Policy},
+    cluster::{MESH_PROXIES, Node, Owner, OwnerKind, Pod, Policy},
     net::Family,
     service::{
         Endpoint, EndpointDetails, EndpointState, LastChanges, Name, Service, ServiceDetails,
@@ -157,6 +157,10 @@ fn service_details(object: Fields<'_>) -> ServiceDetails {
         prefers_near: object.text("/spec/trafficDistribution").is_some() || has_any(&TOPOLOGY),
         is_customised: has_any(&CUSTOMISING),
         changed: LastChanges { service: last_change(object), endpoints: None },
+        external_name: object
+            .text("/spec/externalName")
+            .filter(|_| object.is("/spec/type", "ExternalName"))
+            .map(Into::into),
     }
 }
 
@@ -175,10 +179,14 @@ fn last_change(object: Fields<'_>) -> Option<u64> {
 
 fn endpoint_details(endpoint: Fields<'_>, is_first_address: bool) -> Option<Box<EndpointDetails>> {
     let names = |list| endpoint.each(list).filter_map(|hint| hint.text("/name")).collect();
+    let is_published_early =
+        endpoint.is("/conditions/ready", "true") && endpoint.is("/conditions/serving", "false");
     let details = EndpointDetails {
         for_zones: names("/hints/forZones"),
         for_nodes: names("/hints/forNodes"),
-        is_optional: !is_first_address || endpoint.is("/conditions/terminating", "true"),
+        is_optional: !is_first_address
+            || endpoint.is("/conditions/terminating", "true")
+            || is_published_early,
     };
     (details != EndpointDetails::default()).then(|| details.into())
 }
@@ -263,9 +271,18 @@ fn pod(name: Name, object: Fields<'_>) -> Result<Object> {
             || object.is("/metadata/annotations/ambient.istio.io~1redirection", "enabled"),
         sandboxed: SANDBOXES.iter().any(|sandbox| runtime.contains(sandbox))
             || labels.get("kubevirt.io").is_some_and(|role| role == "virt-launcher"),
+        owner: owner(name.namespace(), object).map(Box::new),
         labels,
     };
     Ok(Object::Pod(name, Some(Arc::new(pod))))
+}
+
+fn owner(namespace: &str, pod: Fields<'_>) -> Option<Owner> {
+    pod.each("/metadata/ownerReferences").find_map(|reference| {
+        let name = reference.text("/name")?;
+        let (kind, name) = OwnerKind::of_reference(&reference.text("/kind")?, &name)?;
+        Some(Owner { kind, name: Name::new(namespace, name) })
+    })
 }
 
 fn node(name: Name, object: Fields<'_>) -> Result<Object> {

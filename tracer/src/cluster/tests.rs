@@ -69,6 +69,15 @@ fn every_form_reads_the_same() {
         format!("{{kind: List, items: [{service}, {slice}]}}"),
         format!("{service}\n---\n{slice}\n"),
         format!("{} {slice}", json!({"kind": "ServiceList", "items": [kindless]})),
+        json!(objects()).to_string(),
+        format!("- {service}\n- {slice}\n"),
+        format!(
+            "apiVersion: v1\nitems: [{service}]\nkind: List\napiVersion: v1\nitems: [{slice}]\nkind: List\n"
+        ),
+        format!(
+            "{service}\n==== START logs for container a of pod b/c ====\n{{\"kind\": \"Status\"}} no end\
+             ==== END logs for container a of pod b/c ====\n{slice}\n"
+        ),
         list(&[objects(), others.into(), objects()].concat()),
     ] {
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
@@ -121,4 +130,18 @@ fn deep_nesting_and_alias_bombs_are_refused() {
 fn an_item_without_a_kind_is_not_lost_silently() {
     let error = parse(&list(&[json!({"metadata": {"name": "web"}})])).unwrap_err();
     assert!(error.to_string().contains("has no kind; its name is \"web\""), "{error}");
+}
+
+#[test]
+fn what_only_looks_like_a_cluster_is_named() {
+    for (text, phrase) in [
+        ("apiVersion: v1\nkind: Config\nclusters: null\n", "a kubeconfig"),
+        (
+            r#"{"kind": "Status", "message": "Unauthorized"}"#,
+            "error from the API server: Unauthorized",
+        ),
+        ("Error from server (Forbidden): pods is forbidden\n", "error message of kubectl's: Error"),
+    ] {
+        assert!(parse(text).unwrap_err().to_string().contains(phrase), "{text}");
+    }
 }

@@ -42,11 +42,12 @@ impl Baselines {
 fn results_of(recording: &Recording) -> Result<Baseline> {
     let mut engine = Engine::replaying(View::default(), Peers::default(), FlowId(1));
     let mut results = Baseline::default();
-    let damage = replay(recording, &mut engine, false, |replayed| {
-        if let Replayed::Output(Output::Verdict(verdict)) = replayed {
-            results = Baseline::of(&verdict);
-        }
-        Ok(())
-    })?;
+    let damage =
+        replay(recording, &mut engine, (false, &indicatif::ProgressBar::hidden()), |replayed| {
+            if let Replayed::Output(Output::Verdict(verdict)) = replayed {
+                results = Baseline::of(&verdict);
+            }
+            Ok(())
+        })?;
     damage.first().map_or(Ok(results), |damage| Err(anyhow::anyhow!("it lacks {damage}")))
 }

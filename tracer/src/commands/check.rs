@@ -9,7 +9,8 @@ use tracer_fleet::VerdictSummary;
 use super::{
     Exit,
     baseline::Baselines,
-    options::{FilterOptions, NodeOptions, OutputOptions, ProbeFlags, duration},
+    flows::FilterOptions,
+    options::{NodeOptions, OutputOptions, ProbeFlags, duration},
 };
 use crate::{
     output::{Format, Printer},
@@ -81,7 +82,7 @@ impl Check {
             limit,
             is_over: Box::new(move |verdict| exit(verdict, has_target) == Exit::Healthy),
         });
-        let probing = Probing::new(&node, self.probes.options(self.peers), rounds);
+        let probing = Probing::new(&node, self.probes.options(&node, self.peers), rounds);
         let auditing = (!self.no_audit).then(|| Auditing::start(&node)).transpose()?;
         let session = Session { auditing, ..self.output.session(node, Some(probing))? };
         let must_finish = self.strict || self.summary || self.baseline.is_some();

@@ -18,10 +18,7 @@ use tracer_core::{
     },
 };
 
-use super::{
-    Exit,
-    options::{FilterOptions, NodeOptions},
-};
+use super::{Exit, flows::FilterOptions, options::NodeOptions};
 use crate::{
     capture,
     host::programs,
@@ -32,7 +29,10 @@ use crate::{
 const EXAMPLES: &str = "\
 Examples:
   # See what a trace would see on this node
-  viptrace doctor";
+  viptrace doctor
+
+  # In a script: exit with 3 unless every check passes
+  viptrace doctor --strict";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -40,6 +40,9 @@ pub struct Doctor {
     /// The form of the result
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
+    /// Exit with 3 if any check fails
+    #[arg(long)]
+    strict: bool,
     #[command(flatten)]
     node: NodeOptions,
 }
@@ -79,7 +82,11 @@ impl Doctor {
             Format::Json => printer.line(&found),
             Format::Text => printer.write(&found.text()),
         }
-        printer.finish().and(result).map(|()| Exit::Healthy)
+        let has_failed = self.strict && found.checks.iter().any(|check| !check.ok);
+        printer
+            .finish()
+            .and(result)
+            .map(|()| if has_failed { Exit::NoEvidence } else { Exit::Healthy })
     }
 }
 
@@ -226,6 +233,13 @@ impl DoctorReport {
                 )),
             },
         );
+        let source = &node.follower.source;
+        if source.access.is_some() && source.file.is_none() {
+            let is_current = state.services.is_some() && state.age_s.is_none();
+            let why = state.origin.iter().flat_map(|origin| &origin.gaps).join("; ");
+            let result = is_current.then(|| "its Services were read".into());
+            self.add("API", result.ok_or_else(|| anyhow::anyhow!("not read: {why}")));
+        }
         let unknown = kinds.iter().filter(|(_, count, _)| count.is_none());
         self.not_seen
             .extend(unknown.map(|(kind, _, lost)| format!("{lost}: cluster state has no {kind}")));

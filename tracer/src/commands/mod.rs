@@ -2,11 +2,16 @@
 
 mod baseline;
 mod check;
+mod client;
+mod destination;
 mod doctor;
+mod explain;
+mod flows;
 mod manual;
 mod monitor;
 mod names;
 mod options;
+mod outside;
 mod remote;
 mod report;
 mod status;
@@ -57,6 +62,8 @@ enum Command {
     Status(status::Status),
     /// Say what can and cannot be seen here, and what would fix that
     Doctor(doctor::Doctor),
+    /// Print the manual's section on a cause, or list the causes
+    Explain(explain::Explain),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the man pages in a folder
@@ -117,6 +124,7 @@ impl Cli {
             Command::Status(command) => command.run().await,
             Command::Report(command) => command.run(),
             Command::Doctor(command) => command.run().await,
+            Command::Explain(command) => command.run(),
             Command::Completions { shell } => manual::completions(shell),
             Command::Man { folder } => manual::man_pages(&folder),
             Command::Remote(command) => command.run().await,
@@ -135,7 +143,7 @@ mod tests {
         let top = Cli::command();
         let pages = top.get_subcommands().chain([&top]).filter_map(|page| page.get_after_help());
         let pages = Vec::from_iter(pages.map(ToString::to_string));
-        assert_eq!(pages.len(), 7);
+        assert_eq!(pages.len(), 8);
         for line in pages.iter().flat_map(|page| page.lines()) {
             assert!(line.len() < 80, "{line}");
             if let Some(command) = line.split(['#', '>']).next().filter(|c| c.contains("viptrace "))

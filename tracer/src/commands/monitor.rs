@@ -12,7 +12,8 @@ use tracer_core::model::mode::Mode;
 
 use super::{
     Exit,
-    options::{FilterOptions, NodeOptions, ProbeFlags, VerdictOptions, duration},
+    flows::{FilterOptions, VerdictOptions},
+    options::{NodeOptions, ProbeFlags, duration},
 };
 use crate::{
     output::{Format, Printer, publish::Publisher},
@@ -122,7 +123,7 @@ impl Monitor {
             daemon.publisher = Some(Publisher::start(access, node.run().node.clone())?);
         }
         let probing = (!self.no_probe).then(|| {
-            Probing::new(&node, self.probes.options(!self.no_peers), Rounds::Every(interval))
+            Probing::new(&node, self.probes.options(&node, !self.no_peers), Rounds::Every(interval))
         });
         let auditing = (!self.no_audit).then(|| Auditing::start(&node)).transpose()?;
         let recorder = folder.map(Recorder::in_folder);

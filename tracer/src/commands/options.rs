@@ -1,113 +1,40 @@
 //! The options that several commands share, and what they set up.
 
 use std::{
-    fs::File,
     io::IsTerminal,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use ipnet::IpNet;
-use strum::VariantNames;
 use tracer_core::model::{
-    cause::Cause,
     cluster::Cluster,
-    filter::{Destination, Filter, Ignore, Source},
+    filter::Source,
     mode::Mode,
-    net::Protocol,
     observation::{Hook, Run},
-    selector::Selector,
-    threshold::Threshold,
 };
 
-use super::{names, thresholds::threshold};
+use super::{
+    flows::{Chosen, FilterOptions},
+    names,
+};
 use crate::{
     capture::{self, TcMode},
     cluster::{self, PeerNodes, access::Access},
-    host::{cgroups, cni, netns},
+    host::{cgroups, cni},
     output::{Format, Printer},
     probe::ProbeOptions,
     record::Recorder,
     run::{Node, NodeConfig, Probing, Session},
 };
 
-#[derive(Args, Default)]
-#[command(next_help_heading = "Flows")]
-pub struct FilterOptions {
-    /// The client: namespace/pod, namespace/*, an address, host, external or netns:PATH
-    #[arg(long, value_name = "SRC")]
-    from: Option<String>,
-    /// Only clients in pods with these labels, as for kubectl
-    #[arg(short = 'l', long, value_name = "SELECTOR")]
-    selector: Option<Selector>,
-    /// The destination: namespace/service[:port], or an address or CIDR with an optional port
-    #[arg(long, value_name = "DST")]
-    pub to: Option<Destination>,
-    /// tcp or udp
-    #[arg(long, value_name = "P", value_parser = protocol)]
-    proto: Option<Protocol>,
-    #[command(flatten)]
-    verdict: VerdictOptions,
-}
-
-#[derive(Args, Default)]
-pub struct VerdictOptions {
-    /// Leave a cause out of the verdict, everywhere or for one destination
-    #[arg(long, value_name = "CAUSE[:DST]", value_parser = ignore)]
-    ignore: Vec<Ignore>,
-    /// Set when slowness, resets, loss or a queue is a finding, such as slow-time=2s or loss-share=0.5%
-    #[arg(long, value_name = "NAME=VALUE", value_delimiter = ',', value_parser = threshold)]
-    threshold: Vec<Threshold>,
-}
-
-impl FilterOptions {
-    /// Every flow to a Service.
-    pub fn judged_by(verdict: VerdictOptions) -> Self {
-        Self { verdict, ..Self::default() }
-    }
-
-    pub fn ignored(&self) -> Vec<Ignore> {
-        self.verdict.ignore.clone()
-    }
-
-    pub fn thresholds(&self) -> Vec<Threshold> {
-        self.verdict.threshold.clone()
-    }
-
-    /// Names are not checked yet.
-    pub fn filter(&self) -> Result<Filter> {
-        let source = |text: &str| {
-            match text.strip_prefix("netns:") {
-            Some(path) => File::open(path)
-                .and_then(|file| netns::within(&file, netns::current))
-                .map(Source::Netns)
-                .with_context(|| format!("cannot enter the network namespace {path} (`ip netns` and `lsns -t net` list them, as root)")),
-            None => text.parse().map_err(|error| anyhow::anyhow!("invalid --from `{text}`: {error}")),
-        }
-        };
-        let from = self.from.as_deref().map(source).transpose()?;
-        Ok(Filter { from, selector: self.selector.clone(), to: self.to.clone(), proto: self.proto })
-    }
-}
-
-fn protocol(text: &str) -> Result<Protocol, &'static str> {
-    text.parse().ok().filter(|proto| *proto != Protocol::Sctp).ok_or("expected tcp or udp")
-}
-
 fn hook(text: &str) -> Result<Hook, &'static str> {
     Hook::USUAL
         .into_iter()
         .find(|hook| hook.to_string() == text)
         .ok_or("expected cgroup, tc, drop or retransmit")
-}
-
-fn ignore(text: &str) -> Result<Ignore, String> {
-    let (cause, to) = text.split_once(':').map_or((text, None), |(cause, to)| (cause, Some(to)));
-    let unknown =
-        |_| format!("no cause is named {cause}{}", names::suggestion(cause, Cause::VARIANTS));
-    Ok(Ignore { cause: cause.parse().map_err(unknown)?, to: to.map(str::parse).transpose()? })
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
@@ -147,12 +74,15 @@ fn server_url(text: &str) -> Result<hyper::Uri, &'static str> {
 pub struct NodeOptions {
     #[command(flatten)]
     api: ApiOptions,
-    /// In place of the API: what `kubectl get nodes,pods,services,endpointslices,networkpolicies -A -o json` or `-o yaml` prints; - for stdin
+    /// In place of the API: what `kubectl get nodes,pods,services,endpointslices,networkpolicies -A -o json` or `-o yaml` prints, a folder of such files, or - for stdin
     #[arg(long, value_name = "FILE")]
     cluster: Option<PathBuf>,
     /// The range of ClusterIPs; repeat it for each family
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     service_cidr: Vec<IpNet>,
+    /// The cluster's DNS domain
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = dns_name)]
+    cluster_domain: String,
     /// The time that the proxy may take to apply a change to a Service, up to 10m
     #[arg(long, value_name = "D", default_value = "15s", value_parser = rule_lag)]
     rule_lag: Duration,
@@ -206,8 +136,13 @@ impl NodeOptions {
             cluster::Source::new(self.cluster, access, self.service_cidr, self.state_dir)?;
         source.peer_nodes = mode.is_monitor().then(PeerNodes::default);
         let cluster = Cluster::new(source.load(&node)?);
-        let mut filter = flows.filter()?;
-        names::resolve(&mut filter, &cluster)?;
+        let more_pods = match flows.to.as_ref().and_then(|to| to.pod_name()) {
+            Some(name) => source.pods_named(name).await,
+            None => Vec::new(),
+        };
+        let context = source.access.as_ref().and_then(Access::namespace);
+        let Chosen { filter, ignore, outside } =
+            flows.choose(&cluster, context.as_deref(), &more_pods)?;
         self.xdp.iter().try_for_each(|interface| names::check_interface(interface))?;
         self.cgroup.as_deref().map(cgroups::check).transpose()?;
 
@@ -224,6 +159,7 @@ impl NodeOptions {
                 .cni_conf_dir
                 .map_or_else(|| cni::usual_folders(&host_root), |folder| vec![folder]),
             host_root,
+            cluster_domain: self.cluster_domain,
             rule_lag: self.rule_lag,
             thresholds: flows.thresholds(),
             capture: capture::Config {
@@ -242,14 +178,14 @@ impl NodeOptions {
             },
         };
         let mut node = Node::open(
-            Run { node, filter, ignore: flows.ignored(), count, ..Run::default() },
+            Run { node, filter, ignore, count, ..Run::default() },
             cluster,
             source,
             config,
         )?;
         if matches!(node.run().filter.from, Some(Source::Netns(_))) {
             // Only now is it known how this kernel's namespaces are told apart.
-            node.follower.run.filter.from = flows.filter()?.from;
+            node.follower.run.filter.from = flows.client("")?;
         }
         if let Some(Source::Netns(netns)) = node.run().filter.from {
             let in_scope = netns == node.run().netns || node.host().pod_in(netns).is_some();
@@ -258,6 +194,7 @@ impl NodeOptions {
                 "that network namespace has no veth to this node: run viptrace in the namespace that it is connected to"
             );
         }
+        outside.iter().try_for_each(|name| name.aim(&mut node))?;
         Ok(node)
     }
 }
@@ -268,17 +205,14 @@ pub struct ProbeFlags {
     /// Also ask the resolvers for this name, such as one outside the cluster
     #[arg(long, value_name = "NAME", value_parser = dns_name)]
     dns_name: Vec<String>,
-    /// The cluster's DNS domain
-    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = dns_name)]
-    cluster_domain: String,
     /// Probes a second, at most
     #[arg(long, value_name = "N", default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     rate: u32,
 }
 
 impl ProbeFlags {
-    pub fn options(self, peers: bool) -> ProbeOptions {
-        let api = format!("kubernetes.default.svc.{}", self.cluster_domain);
+    pub fn options(self, node: &Node, peers: bool) -> ProbeOptions {
+        let api = format!("kubernetes.default.svc.{}", node.config.cluster_domain);
         ProbeOptions {
             dns_names: std::iter::once(api).chain(self.dns_name).collect(),
             rate: self.rate,
@@ -323,7 +257,7 @@ impl OutputOptions {
         let streams = self.write.as_deref() == Some(Path::new("-"));
         ensure!(
             !(streams && std::io::stdout().is_terminal()),
-            "-w - would write a recording to the terminal: redirect it to a file"
+            "-w - would write a recording to the terminal: redirect it to a file, and use `kubectl exec` without -t"
         );
         ensure!(!(streams && self.rotate.is_some()), "--rotate needs a file to write to");
         probing.as_ref().map(|probing| probing.check(&node)).transpose()?;

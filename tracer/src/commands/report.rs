@@ -7,13 +7,14 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
 use tracer_core::{
     Engine, NodeTraffic, Output, Peers,
     model::{
         cluster::Cluster,
         filter::{Moment, View},
-        net::FlowId,
+        net::{FlowId, Time},
         observation::{Observation, Run},
         report::Verdict,
     },
@@ -22,13 +23,14 @@ use tracer_core::{
 use super::{
     Exit,
     baseline::Baselines,
-    names,
-    options::{FilterOptions, duration},
+    flows::{Chosen, FilterOptions},
+    options::duration,
 };
 use crate::{
     output::{
         Format, Printer,
         html::Html,
+        one_per_packet::OnePerPacket,
         pcapng::{Causes, Pcapng},
     },
     record::{Damage, Recording, Replayed, replay},
@@ -68,6 +70,9 @@ pub struct Report {
     /// The form of the result
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Export,
+    /// For pcapng, write each packet once, as its client saw it, and not once for each hop
+    #[arg(long)]
+    one_per_packet: bool,
     /// Only flows that began after this: a time into the run, such as 30s, or a UTC time
     #[arg(long, value_name = "TIME", value_parser = moment)]
     since: Option<Moment>,
@@ -104,6 +109,8 @@ struct Replays {
     traffic: Vec<Arc<NodeTraffic>>,
     /// One for each recording.
     views: Vec<View>,
+    /// It counts the bytes of every pass, and is drawn only on a terminal.
+    progress: ProgressBar,
 }
 
 impl Report {
@@ -111,6 +118,10 @@ impl Report {
         ensure!(
             self.output != Export::Pcapng || !io::stdout().is_terminal(),
             "-o pcapng is binary: redirect it to a file"
+        );
+        ensure!(
+            !self.one_per_packet || self.output == Export::Pcapng,
+            "--one-per-packet needs -o pcapng"
         );
         let replays = self.prepare()?;
         let mut printer =
@@ -128,6 +139,9 @@ impl Report {
             }
             Ok(())
         })?;
+        if self.output != Export::Pcapng {
+            replays.progress.finish_and_clear();
+        }
         // The text has these with each verdict, where they are hard to miss.
         for damage in damage.iter().filter(|_| self.output != Export::Text) {
             tracing::warn!("not seen: {damage}");
@@ -137,7 +151,7 @@ impl Report {
                 verdicts.iter().for_each(|verdict| printer.verdict(verdict))
             }
             Export::Html => printer.write(&html.page(&verdicts)),
-            Export::Pcapng => match replays.write_pcapng(causes) {
+            Export::Pcapng => match replays.write_pcapng(causes, self.one_per_packet) {
                 Err(error)
                     if error
                         .downcast_ref()
@@ -162,13 +176,13 @@ impl Report {
         // A name need be known to only one of the recordings.
         let mut resolved = Err(anyhow::anyhow!("no recording"));
         for recording in &recordings {
-            let (mut filter, cluster) =
-                (self.flows.filter()?, Cluster::new(recording.cluster()?.unwrap_or_default()));
-            resolved = resolved.or_else(|_| names::resolve(&mut filter, &cluster).map(|()| filter));
+            let cluster = Cluster::new(recording.cluster()?.unwrap_or_default());
+            resolved = resolved.or_else(|_| self.choose(&cluster));
         }
+        let Chosen { filter, ignore, .. } = resolved?;
         let view = View {
-            filter: resolved?,
-            ignore: self.flows.ignored(),
+            filter,
+            ignore,
             thresholds: self.flows.thresholds(),
             until: self.until,
             ..View::default()
@@ -179,9 +193,10 @@ impl Report {
             Ok(View { since, baseline, ..view.clone() })
         };
         let views = recordings.iter().zip(starts).map(view_of).collect::<Result<_>>()?;
+        let progress = self.progress(&recordings)?;
         let first_pass = |recording| {
             let mut engine = Engine::first_pass();
-            replay(recording, &mut engine, false, |_| Ok(()))
+            replay(recording, &mut engine, (false, &progress), |_| Ok(()))
                 .map(|_| Arc::new(engine.into_traffic()))
         };
         let traffic = recordings
@@ -189,7 +204,29 @@ impl Report {
             .filter(|_| recordings.len() > 1)
             .map(first_pass)
             .collect::<Result<_>>()?;
-        Ok(Replays { recordings, traffic, views })
+        Ok(Replays { recordings, traffic, views, progress })
+    }
+
+    fn choose(&self, cluster: &Cluster) -> Result<Chosen> {
+        let chosen = self.flows.choose(cluster, None, &[])?;
+        match &chosen.outside {
+            Some(outside) => bail!(
+                "{} has no address in the recording, and a replay looks no name up: give its address{}",
+                outside.described(),
+                outside.suggestion
+            ),
+            None => Ok(chosen),
+        }
+    }
+
+    fn progress(&self, recordings: &[Recording]) -> Result<ProgressBar> {
+        if self.output == Export::Json && io::stdout().is_terminal() {
+            return Ok(ProgressBar::hidden());
+        }
+        let passes = 1 + u64::from(recordings.len() > 1) + u64::from(self.output == Export::Pcapng);
+        let bytes: u64 = recordings.iter().map(Recording::size).sum();
+        let style = ProgressStyle::with_template("replaying {wide_bar} {percent}%, {eta} left")?;
+        Ok(ProgressBar::new(passes * bytes).with_style(style))
     }
 }
 
@@ -211,17 +248,26 @@ impl Replays {
                 ));
             }
             let emit = |replayed: Replayed<'_>| emit(recording.run(), replayed);
-            damage.extend(replay(recording, &mut engine, with_packets, emit)?);
+            damage.extend(replay(recording, &mut engine, (with_packets, &self.progress), emit)?);
             next_id = engine.next_id();
         }
         Ok(damage)
     }
 
-    fn write_pcapng(&self, causes: Causes) -> Result<()> {
+    fn write_pcapng(&self, causes: Causes, one_per_packet: bool) -> Result<()> {
         let mut pcapng = Pcapng::new(BufWriter::new(io::stdout()), causes)?;
-        self.each(true, |run, replayed| match replayed {
-            Replayed::Packet(sighting, owner) => pcapng.packet(run, sighting, &owner),
-            Replayed::Output(_) => Ok(()),
+        let mut waiting = OnePerPacket::default();
+        self.each(true, |run, replayed| {
+            let now = match replayed {
+                Replayed::Packet(sighting, owner) if one_per_packet => {
+                    waiting.add(sighting, owner);
+                    sighting.time
+                }
+                Replayed::Packet(sighting, owner) => return pcapng.packet(run, sighting, &owner),
+                Replayed::Output(Output::Verdict(_)) => Time(u64::MAX),
+                Replayed::Output(_) => return Ok(()),
+            };
+            waiting.take_ended(now).try_for_each(|chosen| pcapng.chosen(run, &chosen))
         })?;
         pcapng.finish()
     }

@@ -7,9 +7,10 @@ use tracer_core::model::mode::Mode;
 
 use super::{
     Exit,
-    options::{FilterOptions, NodeOptions, OutputOptions, ProbeFlags, duration},
+    flows::FilterOptions,
+    options::{NodeOptions, OutputOptions, ProbeFlags, duration},
 };
-use crate::run::{Probing, Rounds, Until};
+use crate::run::{Probing, Rounds, Session, Until};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -18,6 +19,9 @@ Examples:
 
   # Watch one Service until Ctrl-C, and keep a recording
   viptrace trace --to default/kubernetes -w n1.vtr
+
+  # Watch a Deployment's calls to a host outside the cluster
+  viptrace trace -n shop --from deploy/web --to api.example.com:443
 
   # Watch calls to NodePorts from other machines
   viptrace trace --from external --count 10";
@@ -49,13 +53,15 @@ impl Trace {
         let node =
             self.node.open(&self.flows, self.count, self.output.snaplen(), Mode::Trace).await?;
         let probing =
-            self.probe.then(|| Probing::new(&node, self.probes.options(false), Rounds::One));
+            self.probe.then(|| Probing::new(&node, self.probes.options(&node, false), Rounds::One));
         let until = Until {
             duration: self.duration,
             count: self.count,
             probes_done: self.duration.is_none(),
             must_finish: false,
         };
-        Ok(Exit::by_findings(&self.output.session(node, probing)?.run(until).await?))
+        let session = self.output.session(node, probing)?;
+        let session = Session { printer: session.printer.with_flow_lines(), ..session };
+        Ok(Exit::by_findings(&session.run(until).await?))
     }
 }

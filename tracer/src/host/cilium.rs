@@ -74,11 +74,7 @@ impl Services {
 
     /// Follows a frontend's slots to their backends, as Cilium's programs do.
     pub fn look_up(&self, proto: Protocol, address: SocketAddr) -> Result<Option<Entry>> {
-        let number = match proto {
-            Protocol::Tcp => 6,
-            Protocol::Udp => 17,
-            Protocol::Sctp => 132,
-        };
+        let number = proto.number();
         // Before 1.17, one entry has protocol zero and serves them all.
         for proto in [number, 0] {
             let in_scope = |scope: u8| {

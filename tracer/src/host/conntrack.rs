@@ -55,6 +55,8 @@ fn request(family: NetfilterProtoFamily, attributes: Vec<ConntrackAttribute>) ->
 pub fn entry(tuple: Tuple) -> io::Result<Option<Connection>> {
     if !is_loaded() {
         return Ok(None);
+    } else if tuple.proto == Protocol::Icmp {
+        return Err(io::Error::other("the entries of pings are not read"));
     }
     let netlink = Netlink::open(NETLINK_NETFILTER)?;
     if let Some(entry) = entry_in(&netlink, tuple, 0)? {
@@ -90,8 +92,7 @@ fn zone(list: &[ConntrackAttribute]) -> Option<u16> {
 
 fn entry_in(netlink: &Netlink, tuple: Tuple, zone: u16) -> io::Result<Option<Connection>> {
     let Tuple { proto, src, dst } = tuple;
-    let protocol =
-        if proto == Protocol::Tcp { conntrack::Protocol::Tcp } else { conntrack::Protocol::Udp };
+    let protocol = conntrack::Protocol::from(proto.number());
     let key = ConntrackAttribute::CtaTupleOrig(vec![
         conntrack::Tuple::Ip(vec![
             IPTuple::SourceAddress(src.ip()),
@@ -124,7 +125,9 @@ pub fn open_connections(wanted: impl Fn(&Connection) -> bool) -> io::Result<Vec<
             let tcp = info.and_then(|info| attribute!(info, ProtoInfo::TCP(tcp) => tcp));
             let state = tcp.and_then(|tcp| attribute!(tcp, ProtoInfoTCP::State(state) => *state));
             let is_open = matches!(state, None | Some(TCP_SYN_SENT | TCP_ESTABLISHED));
-            found.extend(connection(list).filter(|connection| is_open && wanted(connection)));
+            found.extend(connection(list).filter(|connection| {
+                is_open && connection.original.proto.is_followed_by_default() && wanted(connection)
+            }));
         })?;
     }
     Ok(found)
@@ -161,6 +164,7 @@ fn tuple(parts: &[conntrack::Tuple]) -> Option<Tuple> {
         proto: match attribute!(ports, ProtoTuple::Protocol(protocol) => protocol)? {
             conntrack::Protocol::Tcp => Protocol::Tcp,
             conntrack::Protocol::Udp => Protocol::Udp,
+            conntrack::Protocol::Sctp => Protocol::Sctp,
             _ => return None,
         },
         src: SocketAddr::new(

@@ -9,6 +9,8 @@ pub mod conntrack;
 pub mod descriptors;
 pub mod firewall;
 mod links;
+pub mod lookup;
+pub mod memory;
 pub mod netlink;
 pub mod netns;
 pub mod notifications;

@@ -101,6 +101,25 @@ impl Namespaces {
             .filter(move |path| fs::metadata(path).is_ok_and(|meta| seen.insert(meta.ino())))
     }
 
+    /// The path by which a shell on the node finds a namespace that was found at `path`.
+    pub fn on_node(&self, path: &Path) -> String {
+        Path::new("/")
+            .join(path.strip_prefix(&self.host_root).unwrap_or(path))
+            .display()
+            .to_string()
+    }
+
+    /// The root folders of the processes that are in a pod's namespace.
+    pub fn roots_in(&self, netns: NetnsId) -> Vec<PathBuf> {
+        let inode = |path: &Path| fs::metadata(path).map(|meta| meta.ino());
+        let Ok(wanted) = self.enter(netns, || inode(Path::new(OWN))) else { return Vec::new() };
+        let folders = [Path::new("/"), &self.host_root].map(|root| root.join("proc"));
+        let processes = folders.iter().flat_map(fs::read_dir).flatten().flatten();
+        let processes = processes.map(|entry| entry.path());
+        let inside = processes.filter(|it| inode(&it.join("ns/net")).is_ok_and(|it| it == wanted));
+        inside.map(|process| process.join("root")).collect()
+    }
+
     pub fn set(&self, paths: BTreeMap<NetnsId, PathBuf>) {
         *self.paths.lock().expect("no holder of this lock panics") = paths;
     }

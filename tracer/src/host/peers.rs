@@ -37,7 +37,7 @@ const REREAD_AT_ONCE: usize = 8;
 #[derive(PartialEq)]
 pub struct Peer {
     pub netns: NetnsId,
-    path: PathBuf,
+    pub path: PathBuf,
     pub links: Vec<Link>,
     pub addresses: Vec<Address>,
     pub default_routes: Vec<Route>,

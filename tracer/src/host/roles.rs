@@ -105,7 +105,7 @@ fn has_guest(peer: &Peer) -> bool {
     peer.links.iter().any(|link| link.kind.as_deref() == Some("tun") && link.mac.is_some())
 }
 
-pub fn pod_network(raw: &RawLink, peer: &Peer) -> PodNetwork {
+pub fn pod_network(raw: &RawLink, peer: &Peer, path: String) -> PodNetwork {
     let end = far_end(raw, peer);
     let link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
     // The addresses of its end of this link come first: they are the ones that it sends from.
@@ -122,5 +122,6 @@ pub fn pod_network(raw: &RawLink, peer: &Peer) -> PodNetwork {
         mac: end.and_then(|end| end.mac),
         mtu: end.map_or(raw.link.mtu, |end| end.mtu),
         has_guest: has_guest(peer),
+        path: Some(path),
     }
 }

@@ -13,6 +13,10 @@ use super::netlink::Netlink;
 
 /// The sockets of both families that are in one of `states`.
 pub fn in_states(proto: Protocol, states: StateFlags) -> io::Result<Vec<InetResponseHeader>> {
+    // Asking about another protocol would make the kernel load a module.
+    if !proto.is_followed_by_default() {
+        return Err(io::Error::other(format!("{proto} sockets are not read")));
+    }
     let netlink = Netlink::open(NETLINK_SOCK_DIAG)?;
     let protocol = if proto == Protocol::Tcp { IPPROTO_TCP } else { IPPROTO_UDP };
     let mut found = Vec::new();

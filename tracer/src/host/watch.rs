@@ -109,10 +109,9 @@ impl Watcher {
         for raw in &links {
             let peer = self.peers.behind(raw.link.index);
             let role = around.role(raw, peer);
-            items.extend(
-                peer.filter(|_| role == Role::Pod)
-                    .map(|peer| HostItem::Pod(Arc::new(pod_network(raw, peer)))),
-            );
+            items.extend(peer.filter(|_| role == Role::Pod).map(|peer| {
+                HostItem::Pod(Arc::new(pod_network(raw, peer, self.namespaces.on_node(&peer.path))))
+            }));
             items.insert(HostItem::Link(Arc::new(Link { role, ..raw.link.clone() })));
         }
         items.extend(addresses.iter().copied().map(HostItem::Address));

@@ -1,6 +1,11 @@
 //! The results of a live run. A thread prints them, so that a slow reader holds nothing up.
 
-use std::{io, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{
+    io,
+    os::fd::AsFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -12,25 +17,33 @@ use tracer_core::model::{
 use super::Printer;
 use crate::outbox::{Items, Outbox};
 
+/// The printer looks for folded repeats this often.
+const TICK: Duration = Duration::from_millis(250);
+
 enum Message {
     Start(Start),
     Flow(Arc<FlowReport>),
     Finding(Box<FindingChange>),
     /// How many targets have been probed, of how many.
     Probing((usize, usize)),
+    /// Some time has passed.
+    Tick,
     Verdict(Box<Verdict>),
 }
 
 pub struct LivePrinter {
     outbox: Outbox<Message, Result<()>>,
     probed: (usize, usize),
+    /// None if the printer needs no ticks.
+    last_tick: Option<Instant>,
 }
 
 impl LivePrinter {
     pub fn start(printer: Printer, mode: Mode) -> io::Result<Self> {
         let most_waiting = if mode.is_monitor() { 1 << 13 } else { 1 << 17 };
+        let last_tick = printer.flow_lines.as_ref().map(|_| Instant::now());
         let outbox = Outbox::start(most_waiting, |messages| print(printer, messages))?;
-        Ok(Self { outbox, probed: (0, 0) })
+        Ok(Self { outbox, probed: (0, 0), last_tick })
     }
 
     pub fn begin(&self, start: Start) {
@@ -48,6 +61,13 @@ impl LivePrinter {
     pub fn show_probing(&mut self, probed: (usize, usize)) {
         if std::mem::replace(&mut self.probed, probed) != probed && !self.outbox.is_full() {
             self.outbox.push(Message::Probing(probed));
+        }
+    }
+
+    pub fn tick(&mut self) {
+        if self.last_tick.is_some_and(|last| last.elapsed() >= TICK) && !self.outbox.is_full() {
+            self.last_tick = Some(Instant::now());
+            self.outbox.push(Message::Tick);
         }
     }
 
@@ -86,6 +106,7 @@ fn print(mut printer: Printer, messages: Items<Message>) -> Result<()> {
             Message::Flow(flow) => printer.flow(&flow),
             Message::Finding(change) => printer.finding(&change),
             Message::Probing(probed) => printer.show_probing(probed),
+            Message::Tick => printer.show_repeats(false),
             Message::Verdict(verdict) => printer.verdict(&verdict),
         }
         if printer.has_failed() {

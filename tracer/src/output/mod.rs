@@ -1,5 +1,6 @@
 //! Shows flows and verdicts. Results go to stdout, and everything else to stderr.
 
+mod flow_lines;
 mod gate;
 pub mod html;
 pub mod http;
@@ -7,21 +8,28 @@ mod live;
 pub mod log;
 mod measures;
 pub mod metrics;
+pub mod one_per_packet;
 pub mod pcapng;
 pub mod publish;
 mod text;
 
 use std::{
     io::{self, IsTerminal, Write},
-    time::Duration,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 pub use live::LivePrinter;
 use serde::Serialize;
-use tracer_core::model::report::{FindingChange, FlowReport, Start, Transition, Verdict};
+use tracer_core::model::{
+    report::{FindingChange, FlowReport, Start, Transition, Verdict},
+    text::is_unprintable,
+};
 pub use tracer_fleet::{Page, printable};
+
+use self::flow_lines::FlowLines;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -44,15 +52,30 @@ pub fn to_stderr(line: &str) {
     let _ = writeln!(io::stderr(), "{}", printable(line));
 }
 
+/// Escapes the characters that JSON allows as they are, and that a terminal would obey.
+fn escape_for_terminal(json: String) -> String {
+    if !json.contains(is_unprintable) {
+        return json;
+    }
+    let escape = |letter: char| match is_unprintable(letter) {
+        true => format!("\\u{:04x}", u32::from(letter)),
+        false => letter.into(),
+    };
+    json.chars().map(escape).collect()
+}
+
 pub struct Printer {
     format: Format,
     /// Set when stdout carries a recording.
     on_stderr: bool,
     /// Drawn only on a terminal.
     status: Option<ProgressBar>,
+    /// Set if each flow gets a line of text.
+    flow_lines: Option<FlowLines>,
     flows: u64,
     failed: u64,
-    has_verdict: bool,
+    /// Whether a verdict needs a blank line before it.
+    has_text: bool,
     error: Option<io::Error>,
 }
 
@@ -62,9 +85,10 @@ impl Printer {
             format,
             on_stderr: false,
             status: None,
+            flow_lines: None,
             flows: 0,
             failed: 0,
-            has_verdict: false,
+            has_text: false,
             error: None,
         }
     }
@@ -79,14 +103,20 @@ impl Printer {
         Self { on_stderr, status, ..Self::new(format) }
     }
 
+    /// Has it print a line for each flow, as JSON always does.
+    pub fn with_flow_lines(self) -> Self {
+        Self { flow_lines: (self.format == Format::Text).then(FlowLines::default), ..self }
+    }
+
     pub fn start(&mut self, start: &Start) {
         self.line(&Line::Start(start));
         if let Some(status) = &self.status {
             if self.format == Format::Text {
                 to_stderr(&format!(
-                    "tracing on {} with hooks {}; Ctrl-C gives the verdict",
+                    "tracing on {} with hooks {}; {}Ctrl-C gives the verdict",
                     start.node,
-                    itertools::join(&start.hooks, ", ")
+                    itertools::join(&start.hooks, ", "),
+                    if self.flow_lines.is_some() { "times are UTC; " } else { "" }
                 ));
             }
             if !status.is_hidden() {
@@ -95,14 +125,29 @@ impl Printer {
         }
     }
 
-    pub fn flow(&mut self, flow: &FlowReport) {
+    pub fn flow(&mut self, flow: &Arc<FlowReport>) {
         self.line(&Line::Flow(flow));
+        let lines = self.flow_lines.as_mut().and_then(|it| it.add(flow.clone(), Instant::now()));
+        self.write_above_status(&lines.unwrap_or_default());
         self.flows += 1;
         self.failed += u64::from(flow.outcome.is_failure());
         if let Some(status) = self.status.as_ref().filter(|status| !status.is_hidden()) {
             let last = printable(&format!("{} {}", flow.outcome, text::route(flow)));
             status
                 .set_message(format!("{} flows, {} failed; last: {last}", self.flows, self.failed));
+        }
+    }
+
+    /// Prints the counts of repeated flows that are due, or all if the run `has_ended`.
+    pub fn show_repeats(&mut self, has_ended: bool) {
+        let lines = self.flow_lines.as_mut().map(|it| it.due(Instant::now(), has_ended));
+        self.write_above_status(&lines.unwrap_or_default());
+    }
+
+    fn write_above_status(&mut self, text: &str) {
+        if !text.is_empty() {
+            self.has_text = true;
+            self.status.clone().unwrap_or_else(ProgressBar::hidden).suspend(|| self.write(text));
         }
     }
 
@@ -121,11 +166,12 @@ impl Printer {
     }
 
     pub fn verdict(&mut self, verdict: &Verdict) {
+        self.show_repeats(true);
         self.status.take().iter().for_each(ProgressBar::finish_and_clear);
         match self.format {
             Format::Json => self.line(&Line::Verdict(verdict)),
             Format::Text => {
-                let gap = if std::mem::replace(&mut self.has_verdict, true) { "\n" } else { "" };
+                let gap = if std::mem::replace(&mut self.has_text, true) { "\n" } else { "" };
                 self.write(&format!("{gap}{}", text::verdict(verdict)));
             }
         }
@@ -134,7 +180,7 @@ impl Printer {
     pub fn line(&mut self, object: &impl Serialize) {
         if self.format == Format::Json {
             match serde_json::to_string(object) {
-                Ok(line) => self.write(&(line + "\n")),
+                Ok(line) => self.write(&(escape_for_terminal(line) + "\n")),
                 Err(error) => self.error = Some(error.into()),
             }
         }

@@ -21,7 +21,7 @@ use tracer_core::model::{
     report::{FlowReport, PacketOwner},
 };
 
-use super::printable;
+use super::{one_per_packet::Chosen, printable};
 
 const NANOSECONDS: u8 = 9;
 /// Failed flows whose causes are kept for the comments.
@@ -64,16 +64,32 @@ impl<W: Write> Pcapng<W> {
     }
 
     pub fn packet(&mut self, run: &Run, sighting: &Sighting, owner: &PacketOwner) -> Result<()> {
+        self.write(run, sighting, owner, &sighting.point)
+    }
+
+    /// Writes a packet's one sighting. Its comment tells of its drop, wherever that was.
+    pub fn chosen(&mut self, run: &Run, Chosen { sighting, owner, end }: &Chosen) -> Result<()> {
+        self.write(run, sighting, owner, end)
+    }
+
+    fn write(
+        &mut self,
+        run: &Run,
+        sighting: &Sighting,
+        owner: &PacketOwner,
+        end: &Point,
+    ) -> Result<()> {
         let Some(bytes) = sighting.bytes.as_ref().filter(|bytes| !bytes.start.is_empty()) else {
             return Ok(());
         };
-        let (hook, drop) = match &sighting.point {
-            Point::Xdp => ("xdp", None),
-            Point::TcIngress => ("tc_ingress", None),
-            Point::TcEgress => ("tc_egress", None),
-            Point::Drop(drop) => ("drop", Some(drop)),
+        let (hook, may_have_frame) = match &sighting.point {
+            Point::Xdp => ("xdp", true),
+            Point::TcIngress => ("tc_ingress", true),
+            Point::TcEgress => ("tc_egress", true),
+            Point::Drop(_) => ("drop", false),
         };
-        let ethernet = drop.is_none() && owner.link.as_ref().is_some_and(|link| link.mac.is_some());
+        let drop = if let Point::Drop(drop) = end { Some(drop) } else { None };
+        let ethernet = may_have_frame && owner.link.as_ref().is_some_and(|link| link.mac.is_some());
         let place = owner.link.as_ref().map_or("-", |link| &link.name);
         let interface_id = self.interface(format!("{} {place} {hook}", run.node), ethernet)?;
         let fields = [

@@ -6,7 +6,7 @@ use anstyle::AnsiColor;
 use itertools::Itertools;
 use tracer_core::model::{
     cause::Scope,
-    net::Brief,
+    net::{Brief, Protocol, WithPort},
     report::{
         AuditReport, ClientKind, Finding, FlowReport, HopHook, HopReport, Outcome, Status,
         TargetResult, Verdict,
@@ -116,7 +116,7 @@ pub fn route(flow: &FlowReport) -> String {
         (None, _) => flow.src.ip().to_string(),
     };
     let service = flow.service.as_ref().map(|name| format!("{name} ")).unwrap_or_default();
-    format!("{client} -> {service}{}/{}", flow.dst, flow.proto)
+    format!("{client} -> {service}{}/{}", WithPort(flow.dst), flow.proto)
 }
 
 /// Findings with one cause: the first in full, the others by name.
@@ -148,30 +148,31 @@ fn findings(page: &mut Page, group: &[&Finding], detailed: bool, verdict: &Verdi
         None if first.from_rules => page.headed(style, "RULES", &first.subject()),
         None => page.headed(style, "NODE", &verdict.node),
     }
-    if detailed {
-        first.example.iter().for_each(|flow| hops(page, flow));
-        page.labelled("seen", &first.seen);
-        page.labelled("expected", &first.expected);
-    }
     let doubt = if first.certain { "" } else { ", not certain" };
     page.labelled(
         "inferred",
         &format!("{} [{}, scope {}{doubt}]", first.summary, first.cause, first.scope),
     );
-    for (at, line) in
-        first.evidence.iter().take(if detailed { EVIDENCE_LINES } else { 0 }).enumerate()
-    {
-        page.labelled(if at == 0 { "evidence" } else { "" }, line);
+    let (changing, reading): (Vec<_>, Vec<_>) =
+        first.next.iter().partition(|step| step.changes_something);
+    let most = if detailed { 2 } else { 1 };
+    for (at, step) in reading.iter().take(most).chain(changing.iter().take(most)).enumerate() {
+        page.line(&format!("  {:<10}{}", if at == 0 { "next" } else { "" }, step.line));
     }
-    for (at, command) in first.next.iter().take(if detailed { 2 } else { 1 }).enumerate() {
-        page.line(&format!("  {:<10}{command}", if at == 0 { "next" } else { "" }));
+    if detailed {
+        page.labelled("seen", &first.seen);
+        page.labelled("expected", &first.expected);
+        first.example.iter().for_each(|flow| hops(page, flow));
+        for (at, line) in first.evidence.iter().take(EVIDENCE_LINES).enumerate() {
+            page.labelled(if at == 0 { "evidence" } else { "" }, line);
+        }
     }
     if group.len() > 1 {
         let name = |finding: &&Finding| match (&finding.service, &finding.example) {
             _ if finding.culprit.is_some() => finding.subject(),
             (Some(service), _) => service.to_string(),
             (None, example) => {
-                example.as_ref().map_or(verdict.node.clone(), |flow| flow.dst.to_string())
+                example.as_ref().map_or(verdict.node.clone(), |flow| WithPort(flow.dst).to_string())
             }
         };
         page.labelled("likewise", &group[1..].iter().map(name).join(", "));
@@ -207,13 +208,18 @@ fn hops(page: &mut Page, flow: &FlowReport) {
             (false, false) => "",
         };
         last = now;
+        let to = if flow.proto == Protocol::Icmp {
+            hop.dst.ip().to_string()
+        } else {
+            hop.dst.to_string()
+        };
         let tunnel = hop.tunnel.map(|tunnel| format!("  in {}", tunnel.kind)).unwrap_or_default();
         rows.push((
             lead + hop.ns,
             hop.node.iter().chain([&hop.interface]).join(" "),
             side,
             hop.icmp.as_ref().map_or_else(
-                || format!("{} -> {}{rewritten}{tunnel}", hop.src.ip(), hop.dst),
+                || format!("{} -> {to}{rewritten}{tunnel}", hop.src.ip()),
                 |icmp| format!("ICMP {icmp}"),
             ),
         ));
@@ -273,7 +279,7 @@ fn targets(page: &mut Page, verdict: &Verdict) {
     }
     if collapse && !working.is_empty() {
         let name = |target: &TargetResult| {
-            target.service.as_ref().map_or(target.dst.to_string(), ToString::to_string)
+            target.service.as_ref().map_or(WithPort(target.dst).to_string(), ToString::to_string)
         };
         let failing: std::collections::BTreeSet<String> =
             verdict.targets.iter().filter(|target| target.failed > 0).map(name).collect();

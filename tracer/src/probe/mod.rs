@@ -1,5 +1,6 @@
 //! Probes: real connections from a pod's network namespace or the host's.
 
+mod addresses;
 mod peers;
 mod plan;
 mod schedule;

@@ -1,9 +1,8 @@
-//! Chooses what to probe, and from where.
+//! Plans a round of probes, and chooses where they are sent from.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
-    sync::Arc,
     time::Duration,
 };
 
@@ -12,11 +11,11 @@ use itertools::Itertools;
 use tracer_core::datapath::is_cnis_own_pod;
 use tracer_core::model::{
     cluster::{Cluster, Pod},
-    filter::{Caller, Destination, Filter, Source},
+    filter::{Caller, Filter, Source},
     host::{Host, PodNetwork},
     net::{DNS_PORT, Family, NetnsId, Protocol},
     report::ClientKind,
-    service::{API_PORT, EndpointState, Name, Service},
+    service::Service,
 };
 
 use super::{
@@ -81,6 +80,10 @@ pub struct MonitorProbes {
 
 impl Plan {
     pub fn new(planner: &Planner<'_>, options: &ProbeOptions) -> Result<Self> {
+        ensure!(
+            planner.filter.proto != Some(Protocol::Icmp),
+            "no probe is a ping, which would be no test of a Service: use `trace --proto icmp`, and send the pings yourself"
+        );
         let mut untested = Vec::new();
         let frontends = planner.targets(&mut untested)?;
         let families = frontends.iter().map(|(dst, ..)| Family::of(dst.ip())).sorted().dedup();
@@ -110,9 +113,16 @@ impl Plan {
                     options.dns_names.iter().cloned().map(Payload::Lookup).collect()
                 }
                 Protocol::Udp => vec![Payload::Datagram],
-                Protocol::Sctp => Vec::new(),
+                Protocol::Sctp | Protocol::Icmp => Vec::new(),
             };
-            let from = sources.iter().filter(|(family, _)| *family == Family::of(dst.ip()));
+            // A pod's call to its own address never leaves it.
+            let is_own = |netns: NetnsId| {
+                planner.filter.to.is_none()
+                    && planner.host.pod_with(dst.ip()).is_some_and(|pod| pod.netns == netns)
+            };
+            let from = sources
+                .iter()
+                .filter(|(family, netns)| *family == Family::of(dst.ip()) && !is_own(*netns));
             let target = |((_, netns), payload): (&(Family, NetnsId), Payload)| ProbeTarget {
                 netns: *netns,
                 dst,
@@ -123,7 +133,7 @@ impl Plan {
         }
         let mut plan = Self {
             targets,
-            every_backend: planner.filter.to.is_some(),
+            every_backend: planner.filter.names_a_server(),
             untested: untested.into_iter().unique().collect(),
             peer_endpoints: BTreeMap::new(),
             unknown_peers: Vec::new(),
@@ -160,150 +170,7 @@ impl Plan {
     }
 }
 
-/// An address to probe, its protocol, and the ready endpoints behind it.
-type Frontend = (SocketAddr, Protocol, Vec<SocketAddr>);
-
 impl Planner<'_> {
-    fn services(&self) -> Box<dyn Iterator<Item = &Arc<Service>> + '_> {
-        match self.monitor {
-            Some(_) => Box::new(
-                self.cluster
-                    .service(&Name::api_service())
-                    .into_iter()
-                    .chain(self.cluster.dns_services()),
-            ),
-            None => Box::new(self.cluster.services()),
-        }
-    }
-
-    /// Returns the addresses to probe. Those of the API and DNS Services come first.
-    fn targets(&self, untested: &mut Vec<String>) -> Result<Vec<Frontend>> {
-        let to = self.filter.to.as_ref();
-        let services = self.services().filter(|service| self.filter.holds_node_to(service));
-        let services = services.sorted_by_key(|service| {
-            (!service.name.is_api_service(), !service.name.is_dns_service())
-        });
-        let (mut targets, mut frontends, mut udp_ports) = (Vec::new(), Vec::new(), Vec::new());
-        for service in services {
-            frontends.extend(frontends_of(service));
-            for target @ (dst, proto, _) in &self.ports_of(service) {
-                if to.is_none() && *proto == Protocol::Udp && dst.port() != DNS_PORT {
-                    udp_ports.push(format!("{}:{}", service.name, dst.port()));
-                } else {
-                    targets.push(target.clone());
-                }
-            }
-        }
-        match to {
-            Some(Destination::Network(net, Some(port)))
-                if targets.is_empty() && net.prefix_len() == net.max_prefix_len() =>
-            {
-                let usual = if *port == DNS_PORT { Protocol::Udp } else { Protocol::Tcp };
-                targets.push((
-                    SocketAddr::new(net.addr(), *port),
-                    self.filter.proto.unwrap_or(usual),
-                    Vec::new(),
-                ));
-            }
-            Some(Destination::Service(name, Some(port))) if targets.is_empty() => {
-                let ips =
-                    self.cluster.service(name).into_iter().flat_map(|service| &service.cluster_ips);
-                let addresses = ips.filter_map(|ip| Some(SocketAddr::new(*ip, port.parse().ok()?)));
-                targets.extend(
-                    addresses
-                        .map(|dst| (dst, self.filter.proto.unwrap_or(Protocol::Tcp), Vec::new())),
-                );
-            }
-            // The API Service always has the range's first address.
-            None if self.cluster.state.services.is_none()
-                && targets.is_empty()
-                && self.filter.admits_proto(Protocol::Tcp) =>
-            {
-                let first = |net: &ipnet::IpNet| net.subnets(net.max_prefix_len()).ok()?.nth(1);
-                let api = self.cluster.state.service_cidrs.first().and_then(first);
-                targets.extend(
-                    api.map(|api| {
-                        (SocketAddr::new(api.addr(), API_PORT), Protocol::Tcp, Vec::new())
-                    }),
-                );
-            }
-            _ => {}
-        }
-        if let Some(monitor) = self.monitor {
-            // A resolver's TCP and metrics ports take the same path as its UDP one.
-            let is_dns = |dst: &SocketAddr| {
-                self.cluster.dns_services().any(|dns| dns.cluster_ips.contains(&dst.ip()))
-            };
-            targets.retain(|(dst, proto, _)| *proto == Protocol::Udp || !is_dns(dst));
-            targets.extend(monitor.retry.iter().map(|dst| (*dst, Protocol::Tcp, Vec::new())));
-            return Ok(targets.into_iter().unique_by(|(dst, proto, _)| (*dst, *proto)).collect());
-        }
-        if let Some(to) = to.filter(|_| targets.is_empty()) {
-            bail!(
-                "{to} has no TCP or UDP port to probe: name one address and its port, such as --to 10.0.0.7:443"
-            );
-        }
-        if !frontends.is_empty() && !matches!(to, Some(Destination::Network(..))) {
-            untested.push(format!(
-                "frontends not tested, since only a client outside the node can: {}",
-                frontends.join(", ")
-            ));
-        }
-        let of_others = self.services().filter(|it| !self.filter.holds_node_to(it) && to.is_none());
-        let of_others = of_others.map(|service| &service.name).join(", ");
-        if !of_others.is_empty() {
-            untested.push(format!(
-                "Services of another proxy, not probed or audited unless named with --to: {of_others}"
-            ));
-        }
-        if !udp_ports.is_empty() {
-            untested.push(format!(
-                "UDP ports not probed unless named with --to: {}",
-                udp_ports.into_iter().unique().join(", ")
-            ));
-        }
-        Ok(targets)
-    }
-
-    fn ports_of(&self, service: &Service) -> Vec<Frontend> {
-        let to = self.filter.to.as_ref();
-        let ports =
-            service.ports.iter().filter(|p| p.proto != Protocol::Sctp).filter(|p| {
-                self.filter.admits_proto(p.proto) && to.is_none_or(|to| to.covers_port(p))
-            });
-        let ips: Vec<IpAddr> = match to {
-            Some(Destination::Network(net, _)) => {
-                service.addresses().filter(|ip| net.contains(ip)).collect()
-            }
-            _ => service.cluster_ips.clone(),
-        };
-        let mut targets = Vec::new();
-        for port in ports {
-            let ready = |family| {
-                let usable = service.endpoints_of(port, family).filter(|endpoint| {
-                    endpoint.state == EndpointState::Ready
-                        && (!service.internal_local || endpoint.node.as_deref() == Some(self.node))
-                });
-                usable.map(|endpoint| endpoint.address).collect_vec()
-            };
-            targets.extend(
-                ips.iter().map(|ip| {
-                    (SocketAddr::new(*ip, port.port), port.proto, ready(Family::of(*ip)))
-                }),
-            );
-            // A headless Service is its endpoints.
-            if service.cluster_ips.is_empty() && to.is_some() {
-                targets.extend(
-                    Family::ALL
-                        .into_iter()
-                        .flat_map(ready)
-                        .map(|address| (address, port.proto, Vec::new())),
-                );
-            }
-        }
-        targets
-    }
-
     /// Returns the namespaces to probe from: one pod and the host, or the one client that the
     /// filter names.
     fn sources(&self, family: Family, untested: &mut Vec<String>) -> Vec<NetnsId> {
@@ -410,12 +277,4 @@ impl Planner<'_> {
             self.services().any(|service| serves(service)),
         ]
     }
-}
-
-fn frontends_of(service: &Service) -> Vec<String> {
-    let node_ports =
-        service.ports.iter().filter_map(|port| Some(format!("NodePort {}", port.node_port?)));
-    let addresses =
-        service.external_ips.iter().chain(&service.load_balancer_ips).map(ToString::to_string);
-    node_ports.chain(addresses).unique().map(|front| format!("{} {front}", service.name)).collect()
 }

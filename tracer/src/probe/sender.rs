@@ -7,7 +7,7 @@
 use std::{io, time::Duration};
 
 use nix::libc;
-use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE};
+use simple_dns::TYPE;
 use socket2::{Domain, SockAddr, SockAddrStorage, SockRef, Socket, Type};
 use tokio::{
     net::{TcpSocket, TcpStream, UdpSocket},
@@ -21,7 +21,7 @@ use tracer_core::model::{
 use super::{Payload, Request};
 use crate::{
     background,
-    host::{self, netns::Namespaces},
+    host::{self, lookup::query, netns::Namespaces},
 };
 
 /// The time for which a probe waits for an answer. It equals the core's wait for a packet that is
@@ -155,16 +155,4 @@ fn avoid_waiting() {
         // Each time the table of descriptors grows, its process waits for every CPU. So grow it now.
         libc::close(libc::fcntl(libc::STDERR_FILENO, libc::F_DUPFD_CLOEXEC, DESCRIPTORS));
     }
-}
-
-fn query(name: &str, kind: TYPE, id: u16) -> io::Result<Vec<u8>> {
-    let mut packet = Packet::new_query(id);
-    packet.set_flags(PacketFlag::RECURSION_DESIRED);
-    packet.questions.push(Question::new(
-        Name::new(name).map_err(io::Error::other)?,
-        kind.into(),
-        CLASS::IN.into(),
-        false,
-    ));
-    packet.build_bytes_vec().map_err(io::Error::other)
 }

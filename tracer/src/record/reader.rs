@@ -9,6 +9,9 @@ use tracer_core::model::observation::Observation;
 use super::format::{self, HEADER_BYTES, MAGIC, MAX_BLOCK_BYTES, VERSION};
 
 pub const CUT: &str = "it was cut";
+/// How a recording begins once a terminal has put a carriage return before each line feed, and how
+/// viptrace's refusal to write one to a terminal does.
+const THROUGH_TERMINAL: [&[u8]; 2] = [b"\x89viptrace\r\r", b"viptrace: -w - "];
 
 pub struct Reader<R> {
     source: R,
@@ -25,6 +28,10 @@ impl<R: Read> Reader<R> {
         let header = reader.read_up_to(HEADER_BYTES)?;
         let (magic, version) = header.split_at(header.len().min(MAGIC.len()));
         ensure!(!header.is_empty(), "it is empty");
+        ensure!(
+            !THROUGH_TERMINAL.iter().any(|start| header.starts_with(start)),
+            "it went through a terminal, which changes a recording's bytes: copy it again without a terminal, as by `kubectl exec` without -t"
+        );
         ensure!(
             MAGIC.starts_with(magic),
             "it is not a viptrace recording; make one with `viptrace trace -w FILE`"

@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use indicatif::ProgressBar;
 use itertools::Itertools;
 use tempfile::NamedTempFile;
 use tracer_core::model::{
@@ -85,6 +86,11 @@ impl Recording {
         &self.0[0].run
     }
 
+    /// The size of its files, in bytes.
+    pub fn size(&self) -> u64 {
+        self.0.iter().flat_map(|part| part.path.metadata()).map(|meta| meta.len()).sum()
+    }
+
     /// The runs that reach into the last so much of each node's recordings, each with the start of
     /// that period on the wall clock. A monitor that was restarted has several runs.
     pub fn last(all: Vec<Self>, length: Duration) -> Result<Vec<(Self, Duration)>> {
@@ -138,11 +144,17 @@ impl Recording {
     }
 
     /// Gives `each` every observation. Damage and gaps come as observations too.
-    pub fn read(&self, each: impl FnMut(Observation) -> Result<()>) -> Result<Vec<Damage>> {
+    /// `progress` advances by the bytes that are read.
+    pub fn read(
+        &self,
+        progress: &ProgressBar,
+        each: impl FnMut(Observation) -> Result<()>,
+    ) -> Result<Vec<Damage>> {
         let (mut stream, mut damaged) = (Stream::new(self.0.len(), each), Vec::new());
         stream.pass(Observation::Run(Box::new(self.run().clone())))?;
         for (at, part) in self.0.iter().enumerate() {
-            let (mut reader, file) = (part.reader()?, &part.name);
+            let source = BufReader::new(progress.wrap_read(File::open(&part.path)?));
+            let (mut reader, file) = (Reader::new(source)?, &part.name);
             if at > 0 {
                 stream.resume(file, &mut reader)?;
             }
@@ -182,9 +194,9 @@ impl Part {
     fn open(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
         let copy = match (&*name, path.is_file()) {
-            ("-", _) => Some(spool(io::stdin())?),
-            (_, false) => Some(spool(File::open(path)?)?),
-            (_, true) => None,
+            ("-", _) => Some(spool(io::stdin(), path)?),
+            (_, false) => Some(spool(File::open(path)?, path)?),
+            (_, true) => read_header(File::open(path)?, path).map(|_| None)?,
         };
         let path = copy.as_ref().map_or(path, NamedTempFile::path).into();
         let run = Run { node: name.clone(), ..Run::default() };
@@ -207,11 +219,18 @@ impl Part {
     }
 }
 
-/// Refuses what is no recording before copying it: a device may never end.
-fn spool(mut source: impl io::Read) -> Result<NamedTempFile> {
+/// Reads a file's first bytes, and refuses them unless they are a recording's.
+fn read_header(source: impl Read, path: &Path) -> Result<Vec<u8>> {
     let mut header = Vec::new();
-    source.by_ref().take(HEADER_BYTES as u64).read_to_end(&mut header)?;
+    source.take(HEADER_BYTES as u64).read_to_end(&mut header)?;
+    crate::gzip::refuse(&header, path)?;
     Reader::new(&header[..])?;
+    Ok(header)
+}
+
+/// Refuses what is no recording before copying it: a device may never end.
+fn spool(mut source: impl Read, path: &Path) -> Result<NamedTempFile> {
+    let header = read_header(&mut source, path)?;
     let mut copy = NamedTempFile::new()?;
     io::copy(&mut header.chain(source), &mut copy)?;
     Ok(copy)

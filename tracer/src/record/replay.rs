@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::mpsc, thread, time::Duration};
 
 use anyhow::Result;
+use indicatif::ProgressBar;
 use tracer_core::{
     Engine, Output,
     model::{
@@ -42,7 +43,7 @@ struct Replay<'a, F> {
 pub fn replay(
     recording: &Recording,
     engine: &mut Engine,
-    with_packets: bool,
+    (with_packets, progress): (bool, &ProgressBar),
     emit: impl FnMut(Replayed<'_>) -> Result<()>,
 ) -> Result<Vec<Damage>> {
     let (asked, answers) = Default::default();
@@ -56,7 +57,7 @@ pub fn replay(
         answers,
     };
     let mut last_answers = Vec::new();
-    let damage = read_ahead(recording, with_packets, |observation| match observation {
+    let damage = read_ahead(recording, with_packets, progress, |observation| match observation {
         // The verdict follows the last answer, and must include what is found wrong with the file.
         Observation::End(_) | Observation::Answer(..)
             if replay.ended || matches!(observation, Observation::End(_)) =>
@@ -81,13 +82,14 @@ pub fn replay(
 fn read_ahead(
     recording: &Recording,
     with_packets: bool,
+    progress: &ProgressBar,
     each: impl FnMut(Observation) -> Result<()>,
 ) -> Result<Vec<Damage>> {
     const BATCH: usize = 128;
     let (sender, batches) = mpsc::sync_channel::<Vec<Observation>>(32);
     let read = move || -> Result<Vec<Damage>> {
         let mut batch = Vec::with_capacity(BATCH);
-        let damage = recording.read(|mut observation| {
+        let damage = recording.read(progress, |mut observation| {
             if let (Observation::Packet(sighting), false) = (&mut observation, with_packets) {
                 sighting.bytes = None;
             }

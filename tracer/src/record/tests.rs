@@ -34,7 +34,7 @@ fn verdict_of(bytes: &[u8]) -> anyhow::Result<Verdict> {
     replay(
         &Recording::find(&[file.path().into()])?[0],
         &mut Engine::default(),
-        false,
+        (false, &indicatif::ProgressBar::hidden()),
         |replayed| {
             if let Replayed::Output(Output::Verdict(last)) = replayed {
                 verdict = Some(*last);

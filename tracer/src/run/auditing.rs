@@ -137,7 +137,7 @@ impl Auditing {
         if self.is_monitor { Step::WaitUntil(Instant::now() + rest) } else { Step::Done }
     }
 
-    /// When the cluster file was written. For a pipe, that is when it was read.
+    /// When the cluster file was written. For a pipe or a folder, that is when it was read.
     fn file_time(&self) -> Option<SystemTime> {
         let (path, read) = self.file.as_ref()?;
         let metadata = path.metadata().ok().filter(std::fs::Metadata::is_file);

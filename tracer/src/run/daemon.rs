@@ -142,7 +142,8 @@ fn want_failing_peers(nodes: &PeerNodes, verdict: &Verdict) {
 fn log_change(FindingChange { change, finding }: &FindingChange) {
     let what =
         format!("{change} {} on {} (scope {})", finding.cause, finding.subject(), finding.scope);
-    let next = finding.next.first().map(|command| format!("; next: {command}")).unwrap_or_default();
+    let next =
+        finding.next.first().map(|step| format!("; next: {}", step.line)).unwrap_or_default();
     let line = printable(&match change {
         Transition::Raised => format!("{what}: {}{next}", finding.summary),
         Transition::Cleared => what,

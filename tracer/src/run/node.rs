@@ -33,6 +33,7 @@ const BASELINE_WAIT: Duration = Duration::from_millis(700);
 pub struct NodeConfig {
     pub host_root: PathBuf,
     pub cni_folders: Vec<PathBuf>,
+    pub cluster_domain: String,
     pub rule_lag: Duration,
     pub thresholds: Vec<Threshold>,
     pub capture: capture::Config,

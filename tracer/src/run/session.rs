@@ -154,6 +154,7 @@ impl Running {
         self.sources.tick(&mut self.pipeline, poll)?;
         self.pipeline.flush_recording_if_due();
         self.act_on_outputs();
+        self.printer.tick();
         let is_audited = self.auditing.as_mut().is_none_or(|it| it.advance(&mut self.pipeline));
         let Some(probing) = &mut self.probing else { return Ok(false) };
         let is_round_held = !is_audited && !self.mode.is_monitor();

@@ -93,7 +93,9 @@ fn is_asked_about(group: &ClientGroup, filter: &Filter) -> bool {
     match filter.from {
         Some(Source::Host) => group.kind == ClientKind::Host,
         Some(Source::External) => group.kind == ClientKind::External,
-        Some(Source::Pod(_) | Source::Namespace(_)) => group.kind == ClientKind::Pod,
+        Some(Source::Pod(_) | Source::Namespace(_) | Source::Workload(_)) => {
+            group.kind == ClientKind::Pod
+        }
         Some(Source::Address(_) | Source::Netns(_)) => group.kind != ClientKind::External,
         None => filter.selector.is_none() || group.kind == ClientKind::Pod,
     }

@@ -2,10 +2,13 @@
 //! also translates Services.
 
 use super::{
-    Cni, Datapath, Proxy, Purpose, contains_any,
+    Agent, Cni, Datapath, Proxy, Purpose, contains_any,
     proxy::{Inspection, Sign},
 };
+use crate::facts::{Command, command::find_rules};
 
+const AGENT: Agent =
+    Agent::new("calico-node", ("k8s-app", "calico-node")).with_tools_in("calico-node");
 /// The eBPF mode makes this interface, unless its translation for the host is turned off.
 const BPF_LINK: &str = "bpfin.cali";
 
@@ -29,6 +32,7 @@ const NOT_POLICY: &[&str] = &["encapped packets", "Endpoint admin disabled"];
 
 pub const DATAPATH: Datapath = Datapath {
     agent_pods: &["calico", "canal"],
+    cni_agent: Some(&AGENT),
     cni: Some(Cni {
         name: "Calico",
         plugin: "calico",
@@ -52,13 +56,18 @@ pub const DATAPATH: Datapath = Datapath {
 };
 
 fn bpf_proxy() -> Proxy {
-    let list = |node: &str, word: &str| in_agent(node, &format!("nat dump | grep -FwA3 {word}"));
-    let mut proxy =
-        Proxy::new("Calico's BPF programs", Sign::Replacement, Inspection::Command(list));
+    let list =
+        |node: &str, word: &str| in_agent(node, &format!("nat dump | {}", find_rules(word, 3)));
+    let mut proxy = Proxy::new(
+        "Calico's BPF programs",
+        Sign::Replacement,
+        Inspection::Command(list),
+        &[&AGENT],
+    );
     proxy.connections = Some(|node| in_agent(node, "conntrack dump"));
     proxy
 }
 
-fn in_agent(node: &str, arguments: &str) -> String {
-    format!("calico-node -bpf {arguments}  # in the calico-node pod on {node}")
+fn in_agent(node: &str, arguments: &str) -> Command {
+    Command::in_agent(&AGENT, node, format!("calico-node -bpf {arguments}"))
 }

@@ -4,17 +4,22 @@
 //! for the host as well. Without that, kube-proxy runs beside it.
 
 use super::{
-    Cni, Datapath, NodeView, Proxy,
+    Agent, Cni, Datapath, NodeView, Proxy,
     proxy::{Inspection, Sign},
 };
-use crate::model::{audit::BalancerKind, host::Host};
+use crate::{
+    facts::{Command, command::find_rules},
+    model::{audit::BalancerKind, host::Host},
+};
 
+const AGENT: Agent = Agent::new("cilium", ("k8s-app", "cilium")).with_tools_in("cilium-agent");
 const HOST_LINK: &str = "cilium_host";
 const PROGRAMS: &str = "cil_";
 
 pub(super) const DATAPATH: Datapath = Datapath {
     // GKE calls the agent anetd.
     agent_pods: &["cilium", "anetd"],
+    cni_agent: Some(&AGENT),
     cni: Some(Cni::with_link("Cilium", "cilium-cni", HOST_LINK)),
     proxy: detect,
     runs_in_bpf: runs_on,
@@ -37,15 +42,24 @@ pub fn is_own_program(name: &str) -> bool {
     name.starts_with(PROGRAMS)
 }
 
-/// A command, with a comment that says to run it in the agent's pod.
-pub fn in_agent(node: &str, command: &str) -> String {
-    format!("{command}  # in the Cilium agent on {node}")
+pub fn in_agent(node: &str, line: &str) -> Command {
+    Command::in_agent(&AGENT, node, line)
+}
+
+/// A new agent writes its maps and programs again.
+pub fn restart(node: &str) -> Option<Command> {
+    Command::restart(&[&AGENT], node)
 }
 
 /// The command that shows how full the CT maps are, and what would give them more room.
-pub fn connections(node: &str) -> String {
-    let count = in_agent(node, "cilium-dbg bpf ct list global | wc -l");
-    format!("{count}; if near their size, raise bpf-ct-global-tcp-max and bpf-ct-global-any-max")
+pub fn connections(node: &str) -> Command {
+    in_agent(node, "cilium-dbg bpf ct list global | wc -l")
+        .note("if near their size, raise bpf-ct-global-tcp-max and bpf-ct-global-any-max")
+}
+
+/// The command that shows the Service map's entries that have a word.
+pub fn list_services(node: &str, word: &str) -> Command {
+    in_agent(node, &format!("cilium-dbg bpf lb list | {}", find_rules(word, 0)))
 }
 
 fn detect(node: &NodeView<'_>) -> Option<Proxy> {
@@ -60,10 +74,8 @@ fn detect(node: &NodeView<'_>) -> Option<Proxy> {
 }
 
 pub(super) fn proxy(sign: Sign) -> Proxy {
-    let list = |node: &str, word: &str| {
-        in_agent(node, &format!("cilium-dbg bpf lb list | grep -Fw {word}"))
-    };
-    let mut proxy = Proxy::new("Cilium's BPF programs", sign, Inspection::Command(list));
+    let list = Inspection::Command(list_services);
+    let mut proxy = Proxy::new("Cilium's BPF programs", sign, list, &[&AGENT]);
     proxy.connections = Some(connections);
     proxy.with_kind(BalancerKind::Cilium)
 }

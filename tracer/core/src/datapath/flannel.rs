@@ -1,9 +1,10 @@
 //! flannel, which neither translates Services nor enforces policy.
 
-use super::{Cni, Datapath};
+use super::{Agent, Cni, Datapath};
 
 pub const DATAPATH: Datapath = Datapath {
     agent_pods: &["kube-flannel", "flannel"],
+    cni_agent: Some(&Agent::new("kube-flannel-ds", ("app", "flannel"))),
     cni: Some(Cni {
         name: "flannel",
         plugin: "flannel",

@@ -1,8 +1,11 @@
 //! kube-proxy in iptables mode, and any other proxy that keeps its rules in iptables.
 
-use super::{Datapath, Proxy, Purpose, contains_any};
+use super::{Agent, Datapath, Proxy, Purpose, contains_any, others::KUBE_ROUTER_AGENT};
 use crate::model::firewall::Backend;
 
+/// The programs that keep Service rules in netfilter or in IPVS, the likeliest first.
+pub const PROXIES: &[&Agent] =
+    &[&Agent::new("kube-proxy", ("k8s-app", "kube-proxy")), &KUBE_ROUTER_AGENT];
 const NO_ENDPOINTS: &[&str] = &["has no endpoints", "has no local endpoints"];
 
 pub const DATAPATH: Datapath = Datapath {

@@ -2,9 +2,13 @@
 
 use super::{
     Datapath, Proxy, Purpose,
+    kube_proxy_iptables::PROXIES,
     proxy::{Inspection, Sign},
 };
-use crate::model::audit::BalancerKind;
+use crate::{
+    facts::{Command, command::find_rules},
+    model::audit::BalancerKind,
+};
 
 pub const DATAPATH: Datapath = Datapath {
     agent_pods: &["kube-proxy"],
@@ -14,11 +18,11 @@ pub const DATAPATH: Datapath = Datapath {
 };
 
 pub fn proxy() -> Proxy {
-    let mut proxy = Proxy::new("IPVS", Sign::OwnLink, Inspection::Command(list_services));
+    let mut proxy = Proxy::new("IPVS", Sign::OwnLink, Inspection::Command(list_services), PROXIES);
     proxy.refuses_without = Some("real server");
     proxy.with_kind(BalancerKind::Ipvs)
 }
 
-fn list_services(node: &str, word: &str) -> String {
-    format!("ipvsadm -Ln | grep -FwA3 {word}  # on {node}")
+fn list_services(node: &str, word: &str) -> Command {
+    Command::on(node, format!("ipvsadm -Ln | {}", find_rules(word, 3)))
 }

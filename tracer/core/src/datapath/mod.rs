@@ -4,6 +4,7 @@
 //! should run next. No cause rests on these names alone: they choose the command to suggest, and
 //! tell a policy's drop from a fault. To add a datapath, write its module and put it in [`ALL`].
 
+mod agent;
 mod antrea;
 mod calico;
 pub mod cilium;
@@ -19,6 +20,7 @@ mod proxy;
 mod purpose;
 mod switch;
 
+pub use agent::Agent;
 pub use proxy::{NodeView, Proxy};
 pub use purpose::Purpose;
 pub use switch::Switch;
@@ -50,6 +52,8 @@ pub const ALL: &[Datapath] = &[
 pub struct Datapath {
     /// The beginnings of its agents' pod names.
     pub agent_pods: &'static [&'static str],
+    /// The pod that writes the node's routes and tunnels again when it restarts.
+    pub cni_agent: Option<&'static Agent>,
     /// Set if it gives pods their network.
     pub cni: Option<Cni>,
     /// Recognises it as what translates a node's Service addresses.
@@ -58,8 +62,8 @@ pub struct Datapath {
     pub runs_in_bpf: fn(&Host) -> bool,
     /// Set if it forwards packets in a software switch.
     pub switch: Option<&'static Switch>,
-    /// Where that switch's commands are run, if that is in a pod and not on the node.
-    pub switch_tools: Option<&'static str>,
+    /// The pod in which that switch's commands are run, if that is not the node.
+    pub switch_tools: Option<&'static Agent>,
     /// The interfaces to namespaces of its own, which are no pods.
     pub own_pod_links: &'static [&'static str],
     /// The beginnings of the names of the BPF programs in which it enforces policy. The kernel cuts
@@ -73,6 +77,7 @@ impl Datapath {
     /// The values for the parts that a datapath does not have.
     const NOTHING: Self = Self {
         agent_pods: &[],
+        cni_agent: None,
         cni: None,
         proxy: |_| None,
         runs_in_bpf: |_| false,
@@ -118,6 +123,10 @@ pub fn is_network_agent(pod: &str) -> bool {
     let own_name = ["rke2-", "openshift-"].iter().find_map(|vendor| pod.strip_prefix(vendor));
     ALL.iter().any(|datapath| starts_with_any(own_name.unwrap_or(pod), datapath.agent_pods))
         || contains_any(pod, &["multus", "cni", "azure-cns"])
+}
+
+pub fn cni_agents() -> impl Iterator<Item = &'static Agent> {
+    ALL.iter().filter_map(|datapath| datapath.cni_agent)
 }
 
 /// Whether an interface leads to a namespace that a CNI keeps for itself.

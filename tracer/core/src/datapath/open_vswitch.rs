@@ -4,7 +4,11 @@
 //! ovs-vswitchd decides on that one.
 
 use super::Switch;
-use crate::model::{net::Tuple, packet::Sighting};
+use crate::model::{
+    net::{Protocol, Tuple},
+    packet::Sighting,
+    text::quoted,
+};
 
 pub const SWITCH: Switch = Switch {
     name: "Open vSwitch",
@@ -18,13 +22,18 @@ pub const SWITCH: Switch = Switch {
 fn trace(port: &str, seen: &Sighting) -> String {
     let (Tuple { proto, src, dst }, ttl) = (seen.packet.tuple, seen.packet.ttl);
     let (version, field) = if dst.is_ipv4() { ("", "nw") } else { ("6", "ipv6") };
+    let port = quoted(port);
     let macs = seen.frame.map(|frame| format!("dl_src={},dl_dst={},", frame.src, frame.dst));
+    let dst_port = if proto == Protocol::Icmp {
+        String::new()
+    } else {
+        format!(",{proto}_dst={}", dst.port())
+    };
     let packet = format!(
-        "in_port={port},{}{proto}{version},{field}_src={},{field}_dst={},nw_ttl={ttl},{proto}_dst={}",
+        "in_port={port},{}{proto}{version},{field}_src={},{field}_dst={},nw_ttl={ttl}{dst_port}",
         macs.unwrap_or_default(),
         src.ip(),
         dst.ip(),
-        dst.port()
     );
     format!("ovs-appctl ofproto/trace $(ovs-vsctl iface-to-br {port}) {packet}")
 }

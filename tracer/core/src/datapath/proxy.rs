@@ -2,7 +2,10 @@
 
 use itertools::Itertools;
 
-use super::{ALL, cilium, kube_proxy_ipvs, ovn, starts_with_any};
+use super::{
+    ALL, Agent, cilium, kube_proxy_iptables::PROXIES, kube_proxy_ipvs, ovn, starts_with_any,
+};
+use crate::facts::{Command, command::find_rules};
 use crate::model::{
     audit::BalancerKind,
     firewall::{Ruleset, Table},
@@ -73,7 +76,7 @@ pub(super) enum Inspection {
     /// It lists every rule on the node, for `grep`.
     Listing(String),
     /// It is made from the node's name and the word to look for.
-    Command(fn(node: &str, word: &str) -> String),
+    Command(fn(node: &str, word: &str) -> Command),
 }
 
 /// What translates Service addresses on a node.
@@ -84,20 +87,28 @@ pub struct Proxy {
     /// Its word for a backend, if it refuses a Service that has none without any netfilter rule.
     pub refuses_without: Option<&'static str>,
     /// Makes the command that shows its connections, if it tracks them apart from conntrack.
-    pub connections: Option<fn(node: &str) -> String>,
+    pub connections: Option<fn(node: &str) -> Command>,
+    /// The programs of which one writes its rules.
+    agents: &'static [&'static Agent],
     sign: Sign,
     /// Its own first, then that of the proxy behind it.
     inspections: Vec<Inspection>,
 }
 
 impl Proxy {
-    pub(super) fn new(name: &str, sign: Sign, inspection: Inspection) -> Self {
+    pub(super) fn new(
+        name: &str,
+        sign: Sign,
+        inspection: Inspection,
+        agents: &'static [&'static Agent],
+    ) -> Self {
         let (kind, inspections) = (BalancerKind::Other(name.into()), vec![inspection]);
         Self {
             name: name.into(),
             kind,
             refuses_without: None,
             connections: None,
+            agents,
             sign,
             inspections,
         }
@@ -116,7 +127,8 @@ impl Proxy {
     /// The proxy that the audit has read as this kind.
     pub fn of(kind: &BalancerKind, host: &Host) -> Self {
         let everything = "(nft list ruleset; iptables-save; ip6tables-save)";
-        let listed = |name: &str, sign, list| Self::new(name, sign, Inspection::Listing(list));
+        let listed =
+            |name: &str, sign, list| Self::new(name, sign, Inspection::Listing(list), PROXIES);
         let proxy = match kind {
             BalancerKind::Table { backend, family, name } => {
                 listed(&backend.to_string(), Sign::NatRules, backend.command(family, name))
@@ -156,12 +168,19 @@ impl Proxy {
         self.sign == Sign::Replacement
     }
 
-    /// The commands that show whether `node` has `word` in its Service rules, and where to run them.
-    pub fn inspect(&self, node: &str, word: &str) -> Vec<String> {
+    /// The commands that show whether `node` has `word` in its Service rules.
+    pub fn inspect(&self, node: &str, word: &str) -> Vec<Command> {
         let command = |inspection: &Inspection| match inspection {
-            Inspection::Listing(list) => format!("{list} | grep -Fw {word}  # on {node}"),
+            Inspection::Listing(list) => {
+                Command::on(node, format!("{list} | {}", find_rules(word, 0)))
+            }
             Inspection::Command(command) => command(node, word),
         };
         self.inspections.iter().map(command).collect()
+    }
+
+    /// The command that has its rules on `node` written again.
+    pub fn restart(&self, node: &str) -> Option<Command> {
+        Command::restart(self.agents, node)
     }
 }

@@ -15,7 +15,7 @@ pub use self::output::Output;
 use self::{flow_state::FlowStates, totals::Totals};
 use crate::{
     evidence::{Asked, Evidence},
-    flows::{Flow, Flows, Interest, SETTLE},
+    flows::{Direction, Flow, Flows, Interest, Path, SETTLE},
     judge::Judgement,
     model::{
         cluster::Cluster,
@@ -115,9 +115,15 @@ impl Engine {
     /// Like [`Self::handle`]. Says whose packet it was, if its flow is one to show.
     pub fn handle_packet(&mut self, sighting: Sighting) -> Option<PacketOwner> {
         let link = self.world.link_of(&sighting);
+        let (key, time) = (sighting.packet.key, sighting.time);
         let id = self.handle(Observation::Packet(sighting))?;
         let flow = self.flows.get(id).filter(|flow| flow.is_in_view(&self.world))?;
+        let paths = flow.paths.iter().filter(|path| path.key() == key);
+        let path =
+            paths.clone().rfind(|path| path.last().time() == time).or(paths.clone().next_back());
         flow.interest.counts().then(|| PacketOwner {
+            first_seen: path.map_or(time, Path::started),
+            is_reply: path.is_some_and(|path| path.direction == Direction::Reply),
             flow: id,
             pod: flow.pod.as_ref().map(|pod| pod.name.clone()),
             service: flow.target.service().map(|service| service.name.clone()),

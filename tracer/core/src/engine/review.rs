@@ -193,7 +193,7 @@ fn is_worth_showing(flow: &Flow, outcome: Outcome, has_ended: bool) -> bool {
         // The host has queries of its own, which are no resolver's upstream.
         Interest::Upstream => outcome.is_failure() && flow.client != Client::Host,
         // A connection from before the run is followed only for the sake of its stalls and resets.
-        _ if flow.predates_run && flow.proto() == Protocol::Tcp => outcome.is_failure(),
+        _ if flow.predates_run && flow.proto().has_handshake() => outcome.is_failure(),
         _ if flow.is_only_a_call() => outcome.is_failure(),
         _ => outcome != Outcome::Pending || has_ended,
     }

@@ -133,7 +133,8 @@ impl Facts for RulesDiffer {
         .evidence(mismatches.iter().take(MOST_LINES).skip(1).map(|it| it.line(cause)))
         .evidence(more.map(|more| format!("and {more} more such differences")))
         .evidence(file_age.map(|age| format!("the cluster file was {} old", Brief(age))))
-        .commands(commands.collect())
+        .commands(commands)
         .next(first.backend.as_ref().map(|_| list_endpoints(service)))
+        .next(proxies.first().and_then(|proxy| proxy.restart(node)))
     }
 }

@@ -2,8 +2,14 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use super::{Explanation, Facts, Few, FlowFacts, NamedAddress, Place, service};
-use crate::model::{cause::Cause, net::Brief, packet::Icmp, query::Listener, service::Name};
+use super::{Command, Explanation, Facts, Few, FlowFacts, NamedAddress, Place, service};
+use crate::model::{
+    cause::Cause,
+    net::{Brief, Protocol},
+    packet::Icmp,
+    query::Listener,
+    service::Name,
+};
 
 #[derive(Debug)]
 pub struct BackendUnreachable {
@@ -30,7 +36,11 @@ impl Facts for BackendUnreachable {
             Some(link) => format!("its interface {link} is down"),
             None => format!("no pod namespace on {node} has {}", backend.address.ip()),
         }])
-        .next(listed_pod.as_ref().map(|pod| format!("kubectl describe pod {}", pod.as_arguments())))
+        .next(
+            listed_pod
+                .as_ref()
+                .map(|pod| Command::kubectl(format!("describe pod {}", pod.as_arguments()))),
+        )
         .next(service::list_endpoints(service))
     }
 }
@@ -58,7 +68,7 @@ impl Facts for BackendDeparted {
             destination
                 .pod
                 .as_ref()
-                .map(|pod| format!("kubectl describe pod {}", pod.as_arguments())),
+                .map(|pod| Command::kubectl(format!("describe pod {}", pod.as_arguments()))),
         )
         .next(subject.service().map(service::list_endpoints))
     }
@@ -97,6 +107,7 @@ impl Facts for BackendRefused {
         let Self { flow, listing, how, place, listeners } = self;
         let (named, backend, proto) =
             (&flow.destination, flow.destination.address, flow.asked.proto);
+        let list = if proto == Protocol::Sctp { "cat /proc/net/sctp/eps" } else { "ss -ltun" };
         let listening = place.as_ref().zip(listeners.as_ref());
         let describe = flow.subject.service().map(service::describe);
         let elsewhere = place.is_none() && describe.is_none();
@@ -111,6 +122,7 @@ impl Facts for BackendRefused {
             },
             match how {
                 Refusal::Icmp(icmp) => format!("{backend} answered with {icmp}"),
+                Refusal::Reset if proto == Protocol::Sctp => format!("{backend} answered the INIT with an ABORT"),
                 Refusal::Reset => format!("{backend} answered the SYN with a reset"),
                 Refusal::NoSocket => format!("the packet reached {backend} and found no socket"),
             },
@@ -120,9 +132,9 @@ impl Facts for BackendRefused {
         .evidence(listing.map(|_| {
             format!("it was still listed as a ready endpoint of {} when it refused", flow.subject)
         }))
-        .next(place.as_ref().map(|place| place.run("ss -ltun")))
+        .next(place.as_ref().map(|place| place.run(list)))
         .next(describe)
-        .next(elsewhere.then(|| format!("ss -ltun  # on {}", backend.ip())))
+        .next(elsewhere.then(|| Command::on(backend.ip(), list)))
     }
 }
 

@@ -2,9 +2,11 @@
 
 use std::{fmt, net::IpAddr};
 
-use super::{DropSite, Explanation, Facts, Few, FlowFacts, NamedAddress, Place, audit::FROM_RULES};
+use super::{
+    Command, DropSite, Explanation, Facts, Few, FlowFacts, NamedAddress, Place, audit::FROM_RULES,
+};
 use crate::{
-    datapath::cilium::{connections, in_agent},
+    datapath::cilium::{connections, in_agent, list_services, restart},
     model::{
         cause::Cause,
         cilium::{DropNotice, Identity, PodEntry},
@@ -54,7 +56,7 @@ impl Facts for BrokenService {
         )
         .evidence(defects)
         .evidence(drop.as_ref().and_then(|drop| drop.drop.notice))
-        .next(in_agent(node, &format!("cilium-dbg bpf lb list | grep -Fw {}", vip.ip())))
+        .next(list_services(node, &vip.ip().to_string()))
         .next(restart(node))
     }
 }
@@ -166,7 +168,7 @@ impl Facts for DeniedByPolicy {
         )
         .evidence([notice])
         .evidence(policies.first().map(|_| format!("policies that may apply: {policies}")))
-        .next(format!("kubectl get {KINDS} --all-namespaces"))
+        .next(Command::kubectl(format!("get {KINDS} --all-namespaces")))
         .next(known.clone().next().map(|_| in_agent(node, &itertools::join(known.map(look_up), "; "))))
     }
 }
@@ -213,13 +215,6 @@ impl Facts for DroppedByCilium {
         )
         .evidence([notice])
         .next(in_agent(node, "timeout 10 cilium-dbg monitor --type drop"))
-        .next(notice.reason.follows_ended_pod().then(|| restart(node)))
+        .next(notice.reason.follows_ended_pod().then(|| restart(node)).flatten())
     }
-}
-
-/// A new agent writes its maps and programs again.
-fn restart(node: &str) -> String {
-    format!(
-        "kubectl delete pod -A -l k8s-app=cilium --field-selector spec.nodeName={node}  # restarts the agent"
-    )
 }

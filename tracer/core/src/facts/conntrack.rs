@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{DropSite, Endpoints, Explanation, Facts, FlowFacts, NamedAddress, Place};
+use super::{Command, DropSite, Endpoints, Explanation, Facts, FlowFacts, NamedAddress, Place};
 use crate::model::{
     cause::Cause,
     net::{Protocol, Tuple},
@@ -32,7 +32,7 @@ pub enum Holder {
     /// A socket in this namespace, which a socket load balancer connected to the backend itself.
     Socket(Place),
     /// A datapath's own table. It comes with the command that shows it.
-    Datapath(String),
+    Datapath(Command),
 }
 
 impl Facts for StaleConntrack {
@@ -43,26 +43,36 @@ impl Facts for StaleConntrack {
         let holds = (self.old_backend)
             .map_or("no translation".into(), |backend| format!("the old backend {backend}"));
         let (port, vip_port) = (src.port(), vip.port());
-        let (summary, remedy) = match &self.holder {
+        let entry =
+            format!("-p {proto} -s {} --sport {port} -d {} --dport {vip_port}", src.ip(), vip.ip());
+        let family = if vip.is_ipv4() { "" } else { " -f ipv6" };
+        let (summary, commands) = match &self.holder {
             Holder::Conntrack => (
                 format!("a conntrack entry pins the socket {src} to {holds}, while new flows work"),
-                self.flow.on_node(format!(
-                    "conntrack -D -p {proto} -s {} --sport {port} -d {} --dport {vip_port}",
-                    src.ip(),
-                    vip.ip()
-                )),
+                vec![
+                    self.flow.on_node(format!("conntrack -L {entry}{family}")),
+                    self.flow
+                        .on_node(format!("conntrack -D {entry}{family}"))
+                        .changes("deletes that entry"),
+                ],
             ),
             Holder::Socket(place) => (
                 format!(
                     "the socket {src} is still connected to {holds}, which a socket load balancer gave it; its program must open a new one"
                 ),
-                place.run(format!("ss -K --{proto} sport = :{port}")) + ", or restart its program",
+                vec![
+                    place.run(format!("ss -np --{proto} sport = :{port}")),
+                    place
+                        .run(format!("ss -K --{proto} sport = :{port}"))
+                        .changes("closes that socket")
+                        .note("or restart its program"),
+                ],
             ),
             Holder::Datapath(connections) => (
                 format!(
                     "the datapath's own table pins the socket {src} to {holds}, while new flows work"
                 ),
-                connections.clone(),
+                vec![connections.clone()],
             ),
         };
         Explanation::new(
@@ -78,7 +88,7 @@ impl Facts for StaleConntrack {
             None => "new flows should work: no rule translates to that address any more".into(),
         }])
         .evidence(self.entry.as_ref().map(describe))
-        .next(remedy)
+        .commands(commands)
     }
 }
 
@@ -88,7 +98,7 @@ pub struct ConntrackInvalid {
     pub symptom: LostTranslation,
     pub reset_by: Option<ResetBy>,
     /// The command that shows the datapath's own connections, if it keeps its own.
-    pub connections: Option<String>,
+    pub connections: Option<Command>,
 }
 
 #[derive(Debug)]
@@ -164,7 +174,7 @@ impl Facts for ConntrackFull {
         )
         .evidence([format!("net.netfilter.nf_conntrack_count = {count}, net.netfilter.nf_conntrack_max = {limit}")])
         .next(node.run(BY_KIND))
-        .next(node.run(format!("sysctl -w net.netfilter.nf_conntrack_max={doubled}")))
+        .next(node.run(format!("sysctl -w net.netfilter.nf_conntrack_max={doubled}")).changes("doubles the limit"))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, net::IpAddr};
 
-use super::{Explanation, Facts, FlowFacts, NamedRoute, silence::Departure};
+use super::{Command, Explanation, Facts, FlowFacts, NamedRoute, silence::Departure};
 use crate::model::{cause::Cause, host::RoutingRule};
 
 #[derive(Debug)]
@@ -30,7 +30,8 @@ impl Facts for SourceNotTranslated {
         )
         .evidence([format!("pod traffic between nodes goes by {tunnel}, so the network has no route back to {source}")])
         .evidence(answers_others.then(|| format!("{} answers other flows from this node", destination.address.ip())))
-        .next(flow.on_node(format!("{iptables}-save -t nat | grep -E 'MASQUERADE|SNAT'; nft list ruleset | grep -E 'masquerade|snat'")))
+        .next(flow.on_node(format!("({iptables}-save -t nat; nft list ruleset) | grep -iE 'masquerade|snat' || echo 'no rule masquerades'")))
+        .next(Command::restart_cni(node))
     }
 }
 

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::Note;
+use super::{Command, Note};
 use crate::model::cause::{Cause, Scope};
 
 /// What one rule found.
@@ -93,8 +93,7 @@ pub struct Explanation {
     pub seen: String,
     pub expected: String,
     pub evidence: Vec<String>,
-    /// Commands for the user to run, each with where to run it.
-    pub next: Vec<String>,
+    pub next: Vec<Command>,
 }
 
 impl Explanation {
@@ -109,12 +108,12 @@ impl Explanation {
     }
 
     /// Adds a command, if there is one.
-    pub fn next(mut self, command: impl Into<Option<String>>) -> Self {
+    pub fn next(mut self, command: impl Into<Option<Command>>) -> Self {
         self.next.extend(command.into());
         self
     }
 
-    pub fn commands(mut self, commands: Vec<String>) -> Self {
+    pub fn commands(mut self, commands: impl IntoIterator<Item = Command>) -> Self {
         self.next.extend(commands);
         self
     }

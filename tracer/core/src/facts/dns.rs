@@ -2,13 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Explanation, Facts, NamedAddress, some_of};
+use super::{Command, Explanation, Facts, NamedAddress, some_of};
 use crate::model::{
     cause::Cause, net::Brief, packet::ResponseCode, report::FlowReport, service::Name,
 };
 
 #[derive(Debug)]
 pub struct DnsFailure {
+    pub node: String,
     pub resolver: NamedAddress,
     /// The resolver's pod, if cluster state lists it.
     pub pod: Option<Name>,
@@ -35,7 +36,8 @@ impl Facts for DnsFailure {
     const CAUSE: Cause = Cause::DnsFailure;
 
     fn explain(&self) -> Explanation {
-        let Self { resolver, pod, symptom, upstream } = self;
+        const UPSTREAMS: &str = "cat /etc/resolv.conf";
+        let Self { node, resolver, pod, symptom, upstream } = self;
         let (what, seen) = match symptom {
             LookupFailure::Error { code, delay } => (
                 format!("answers {code}"),
@@ -63,14 +65,16 @@ impl Facts for DnsFailure {
                 "not seen: the resolver's upstream flows, on its own node".into()
             }
         }])
-        .next(pod.as_ref().map(|pod| format!("kubectl logs {}", pod.as_arguments())))
+        .next(pod.as_ref().map(|pod| Command::kubectl(format!("logs {}", pod.as_arguments()))))
         .next(match upstream {
             Upstream::Elsewhere(Some(node)) => {
-                format!("viptrace trace --proto udp --duration 10s  # on {node}")
+                Command::on(node, "viptrace trace --proto udp --duration 10s")
             }
-            _ => {
-                let ip = resolver.address.ip();
-                format!("cat /etc/resolv.conf  # where the resolver at {ip} runs")
+            Upstream::Elsewhere(None) => {
+                Command::on(resolver.address.ip(), UPSTREAMS).note("or on its node")
+            }
+            Upstream::Failed(_) | Upstream::NoFailureSeen => {
+                Command::on(node, UPSTREAMS).note("a resolver usually asks these servers")
             }
         })
     }

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use super::{DropSite, Explanation, Facts, FlowFacts, Subject};
-use crate::model::{cause::Cause, packet::TunnelKind, query::Qdisc};
+use super::{Command, DropSite, Explanation, Facts, FlowFacts, Subject};
+use crate::model::{cause::Cause, packet::TunnelKind, query::Qdisc, text::quoted};
 
 /// A drop by a qdisc on one of the node's interfaces.
 #[derive(Debug)]
@@ -33,7 +33,7 @@ impl Facts for QueueDrop {
         .evidence(qdisc.iter().map(|Qdisc { kind, handle, drops, queued }| {
             format!("qdisc {kind} {handle} has dropped {drops} packets and holds {queued}")
         }))
-        .next(flow.on_node(format!("tc -s qdisc show dev {link}")))
+        .next(flow.on_node(format!("tc -s qdisc show dev {}", quoted(link))))
     }
 }
 
@@ -74,11 +74,19 @@ impl Facts for BadChecksum {
             Some(node) => (format!("{sender} (node {node})"), node.clone()),
             None => (sender.to_string(), sender.to_string()),
         };
+        let device = format!(
+            r"$(ip route get {} | sed -n 's/.* dev \([^ ]*\).*/\1/p')",
+            drop.tuple.dst.ip()
+        );
         Explanation::new(
             format!("{kind}packets from {from} arrive on {arrived_on} with a bad checksum"),
             drop,
             "a checksum that the sender, or its NIC, has filled in rightly",
         )
-        .next(format!("ethtool -K DEVICE tx-checksum-ip-generic off  # on {there}, for its tunnel device or else its uplink"))
+        .next(drop.place.run("nstat -as | grep CsumErrors"))
+        .next(
+            Command::on(there, format!("ethtool -K {device} tx-checksum-ip-generic off"))
+                .changes("turns off the offload on the way to this node"),
+        )
     }
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use itertools::Itertools;
 
-use super::{Explanation, Facts, FlowFacts, Place};
+use super::{Command, Explanation, Facts, FlowFacts, Place};
 use crate::model::{cause::Cause, service::Name};
 
 #[derive(Debug)]
@@ -47,7 +47,7 @@ impl Facts for DuplicateAddress {
             let on = node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
             format!("the cluster lists {address} for pod {pod}{on}")
         }))
-        .next(format!("kubectl get pods -A -o wide | grep -wF {address}"))
+        .next(Command::kubectl(format!("get pods -A -o wide | grep -wF {address}")))
         .next(flow.on_node(format!("ip route get {address}; ip neigh show {address}")))
     }
 }

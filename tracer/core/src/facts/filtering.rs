@@ -40,6 +40,17 @@ impl From<&Suspect<'_>> for DropRule {
     }
 }
 
+impl DropRule {
+    /// The command that undoes it, if it is the policy that Docker gives iptables' `FORWARD` chain.
+    fn accept_forwarding(&self) -> Option<String> {
+        let iptables = if self.family == "ip6" { "ip6tables" } else { "iptables" };
+        let variant = if self.backend == Backend::IptablesLegacy { "-legacy" } else { "" };
+        let is_it = self.backend != Backend::Nftables
+            && (&*self.table, &*self.chain, &self.text) == ("filter", "FORWARD", &None);
+        is_it.then(|| format!("{iptables}{variant} -P FORWARD ACCEPT"))
+    }
+}
+
 impl fmt::Display for DropRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { backend, family, table, chain, text, hits, .. } = self;
@@ -123,6 +134,12 @@ impl Facts for FirewallDrop {
         )
         .evidence(rules.lines())
         .next(drop.place.run(rules.command().unwrap_or("nft list ruleset; iptables-save -c")))
+        .next(match rules.rules() {
+            [only] if drop.place.is_node() => only.accept_forwarding().map(|line| {
+                drop.place.run(line).changes("lets the node forward whatever no rule drops")
+            }),
+            _ => None,
+        })
     }
 }
 

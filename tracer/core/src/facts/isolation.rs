@@ -2,9 +2,12 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use super::{DropSite, Explanation, Facts, Few, FlowFacts, NamedRoute, silence::Departure};
+use super::{
+    Command, DropSite, Explanation, Facts, Few, FlowFacts, NamedRoute, command::capture,
+    silence::Departure,
+};
 use crate::{
-    model::{cause::Cause, net::Mac, packet::Tunnel, service::Name},
+    model::{cause::Cause, net::Mac, packet::Tunnel, service::Name, text::quoted},
     world::PeerAddress,
 };
 
@@ -37,7 +40,10 @@ impl Facts for NodeIsolated {
             "an answer from at least one peer",
         )
         .evidence([format!("peers tried: {peers}"), format!("Services tried: {services}")])
-        .next(format!("tcpdump -ni any {filter}  # on {} and on a peer; then check the firewall or security group between them", flow.node))
+        .next(
+            flow.on_node(capture(filter))
+                .note("and on a peer, then check the firewall or security group between them"),
+        )
     }
 }
 
@@ -69,6 +75,7 @@ impl Facts for FdbEntryMissing {
             format!("an FDB entry that sends {mac} to {far_end}"),
         )
         .evidence(route.iter().map(NamedRoute::line))
-        .next(flow.on_node(format!("bridge fdb show dev {link}")))
+        .next(flow.on_node(format!("bridge fdb show dev {}", quoted(link))))
+        .next(Command::restart_cni(&flow.node))
     }
 }

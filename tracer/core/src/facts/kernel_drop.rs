@@ -53,6 +53,6 @@ impl Facts for KernelDrop {
                 .map(|SettingValue { place, name, value }| format!("{name} = {value} in {place}")),
         )
         .evidence((!stack.is_empty()).then(|| format!("stack: {stack}")))
-        .next(place.run(meaning.map_or("nstat -a; ip -s link", |meaning| meaning.command)))
+        .next(place.run(meaning.map_or("nstat -as; ip -s link", |meaning| meaning.command)))
     }
 }

@@ -2,8 +2,8 @@
 
 use std::{fmt, net::IpAddr};
 
-use super::{DropSite, Explanation, Facts, FlowFacts, NamedRoute, Place};
-use crate::model::{cause::Cause, net::Mac, query::Neighbor};
+use super::{Command, DropSite, Explanation, Facts, FlowFacts, NamedRoute, Place};
+use crate::model::{cause::Cause, net::Mac, query::Neighbor, text::quoted};
 
 #[derive(Debug)]
 pub struct HairpinBlocked {
@@ -27,7 +27,11 @@ impl Facts for HairpinBlocked {
             ),
             format!("hairpin on for port {port} of {bridge}"),
         )
-        .next(flow.on_node(format!("bridge link set dev {port} hairpin on")))
+        .next(flow.on_node(format!("bridge -d link show dev {}", quoted(port))))
+        .next(
+            flow.on_node(format!("bridge link set dev {} hairpin on", quoted(port)))
+                .changes("turns hairpin on for this pod"),
+        )
     }
 }
 
@@ -91,11 +95,12 @@ impl Facts for WrongMac {
         .next(match &self.sender {
             FrameSender::Pod(pod) => pod.run(format!("{ip} neigh")),
             FrameSender::Peer(peer) => {
-                format!("({ip} neigh; bridge fdb) | grep {sent}  # on {peer}")
+                Command::on(peer, format!("({ip} neigh; bridge fdb) | grep {sent}"))
             }
             FrameSender::Node => self.flow.on_node(format!("{ip} neigh | grep {sent}")),
             FrameSender::Outside => {
-                format!("{ip} neigh | grep {sent}  # on the sender, or its router")
+                Command::on(self.flow.asked.src.ip(), format!("{ip} neigh | grep {sent}"))
+                    .note("or on its router")
             }
         })
     }
@@ -173,5 +178,9 @@ impl Facts for NeighborTableFull {
         )
         .evidence(limit.map(|limit| format!("{setting} = {limit}")))
         .next(flow.on_node(format!("dmesg | grep 'neighbor table overflow'; sysctl {setting}")))
+        .next(limit.map(|limit| {
+            let line = format!("sysctl -w {setting}={}", limit.saturating_mul(2));
+            flow.on_node(line).changes("doubles the limit")
+        }))
     }
 }

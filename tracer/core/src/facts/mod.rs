@@ -6,6 +6,7 @@
 pub mod audit;
 pub mod backend;
 pub mod cilium;
+pub mod command;
 pub mod conntrack;
 pub mod contrast;
 pub mod departure;
@@ -32,8 +33,10 @@ pub mod translation;
 pub mod unexplained;
 pub mod wrong_route;
 
+pub use command::Command;
 pub use diagnosis::{Diagnosis, Explanation, Facts};
 pub use note::{Note, Unhooked};
 pub use terms::{
-    DropSite, Endpoints, Few, FlowFacts, NamedAddress, NamedRoute, Place, Subject, some_of,
+    DropSite, Endpoints, Entrance, Few, FlowFacts, NamedAddress, NamedRoute, Place, Subject,
+    some_of,
 };

@@ -2,8 +2,10 @@
 
 use std::net::IpAddr;
 
-use super::{DropSite, Explanation, Facts, FlowFacts, link_layer::Receiver};
+use super::{DropSite, Explanation, Facts, FlowFacts, Place, link_layer::Receiver};
 use crate::model::cause::Cause;
+
+const ICMP_HEADER: u32 = 8;
 
 #[derive(Debug)]
 pub struct MtuBlackHole {
@@ -18,13 +20,16 @@ pub struct MtuBlackHole {
     pub narrowest: Option<(Receiver, u32)>,
     /// The MTU in an ICMP error that the sender was sent.
     pub announced: Option<u32>,
+    /// The end of the flow that is on this node, and the other end's address.
+    pub ends: (Place, IpAddr),
 }
 
 impl Facts for MtuBlackHole {
     const CAUSE: Cause = Cause::MtuBlackHole;
 
     fn explain(&self) -> Explanation {
-        let Self { flow, toward, size, passed, drop, narrowest, announced } = self;
+        let Self { flow, toward, size, passed, drop, narrowest, announced, ends: (near, far) } =
+            self;
         let (place, seen) = match drop {
             Some(drop) => (format!("on {}", flow.node), drop.to_string()),
             None => (
@@ -35,7 +40,8 @@ impl Facts for MtuBlackHole {
             ),
         };
         let passing = passed.map_or("smaller ones".into(), |size| format!("those of {size} bytes"));
-        let payload = size.saturating_sub(48);
+        let ip_header = if far.is_ipv4() { 20 } else { 40 };
+        let payload = size.saturating_sub(ip_header + ICMP_HEADER);
         Explanation::new(
             format!("packets of {size} bytes to {toward} are lost {place}, while {passing} pass"),
             seen,
@@ -45,6 +51,10 @@ impl Facts for MtuBlackHole {
         .evidence(
             announced.map(|mtu| format!("an ICMP error for MTU {mtu} was sent, and did not help")),
         )
-        .next(flow.on_node(format!("ip link | grep mtu; ping -c1 -Mdo -s {payload} {toward}")))
+        .next(
+            near.run(format!("ping -c1 -W2 -Mdo -s {payload} {far}"))
+                .note("it sends a packet of that size"),
+        )
+        .next(flow.on_node("ip link | grep mtu"))
     }
 }

@@ -2,12 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Explanation, Facts, some_of};
+use super::{Command, Explanation, Facts, some_of};
 use crate::{
     model::{
         cause::Cause,
         cluster::Pod,
         net::{Brief, Family},
+        text::quoted,
     },
     world::UplinkFault,
 };
@@ -49,14 +50,22 @@ impl Facts for UplinkDown {
         let when = |time: Duration| format!("{} into the run", Brief(time));
         let since = since.map_or("since before the run".into(), when);
         let until = until.map(|time| format!(", until {}", when(time))).unwrap_or_default();
-        let link = link.as_ref().map(|name| format!(" show dev {name}")).unwrap_or_default();
+        let link =
+            link.as_ref().map(|name| format!(" show dev {}", quoted(name))).unwrap_or_default();
         let ip = family.ip();
         Explanation::new(
             format!("{node} is cut off: {what}, {since}"),
             format!("{family}: {what}, {since}{until}"),
             "an uplink with a carrier, the Node's address and a default route",
         )
-        .next(format!("{ip} address{link}; {ip} route show default  # on {node}"))
+        .next(Command::on(node, format!("{ip} address{link}; {ip} route show default")))
+        .next(match fault {
+            UplinkFault::Down(link) => {
+                let line = format!("ip link set dev {} up", quoted(link));
+                Some(Command::on(node, line).changes("brings the uplink up"))
+            }
+            _ => None,
+        })
     }
 }
 
@@ -100,11 +109,20 @@ impl Facts for CniNotReady {
         let (what, command) = match fault {
             CniFault::NoConfiguration(folder) => (
                 format!("the CNI configuration folder {folder} is empty"),
-                format!("ls -l {folder}"),
+                // A tracer's pod has the node's files under `/host`.
+                format!(
+                    "ls -l {}",
+                    quoted(
+                        folder
+                            .strip_prefix("/host")
+                            .filter(|rest| rest.starts_with('/'))
+                            .unwrap_or(folder)
+                    )
+                ),
             ),
             CniFault::PodWithoutNetwork(words) => (
                 format!("a new pod got none, and the kubelet says: {words}"),
-                "journalctl -u kubelet --since -10min".into(),
+                "journalctl --no-pager -u kubelet --since -10min".into(),
             ),
             CniFault::Link { file, plugins, cni, link, state } => {
                 let cni =
@@ -128,10 +146,11 @@ impl Facts for CniNotReady {
             "a CNI that has written its configuration and brought up its interfaces",
         )
         .evidence(states)
-        .next(
-            failing.map(|pod| format!("kubectl logs {} --all-containers", pod.name.as_arguments())),
-        )
-        .next(format!("{command}  # on {node}"))
+        .next(failing.map(|pod| {
+            Command::kubectl(format!("logs {} --all-containers", pod.name.as_arguments()))
+        }))
+        .next(Command::on(node, command))
+        .next(Command::restart_cni(node))
     }
 }
 

@@ -6,10 +6,10 @@ use std::{fmt, net::SocketAddr};
 use ipnet::IpNet;
 
 use super::{
-    DropSite, Endpoints, Explanation, Facts, Few, FlowFacts, filtering::RuleSearch, service,
-    switch::PacketEnd,
+    Command, DropSite, Endpoints, Explanation, Facts, Few, FlowFacts, filtering::RuleSearch,
+    service, switch::PacketEnd,
 };
-use crate::model::{cause::Cause, cluster::Policy};
+use crate::model::{cause::Cause, cluster::Policy, text::quoted};
 
 #[derive(Debug)]
 pub struct PolicyDrop {
@@ -35,14 +35,14 @@ impl fmt::Display for Policy {
     }
 }
 
-fn describe(Policy { name, kind, .. }: &Policy) -> String {
-    match kind {
-        None => format!("kubectl describe networkpolicy {}", name.as_arguments()),
+fn describe(Policy { name, kind, .. }: &Policy) -> Command {
+    Command::kubectl(match kind {
+        None => format!("describe networkpolicy {}", name.as_arguments()),
         Some(kind) if kind.namespaces.is_some() => {
-            format!("kubectl describe {} {}", kind.resource, name.name())
+            format!("describe {} {}", quoted(&kind.resource), quoted(name.name()))
         }
-        Some(kind) => format!("kubectl describe {} {}", kind.resource, name.as_arguments()),
-    }
+        Some(kind) => format!("describe {} {}", quoted(&kind.resource), name.as_arguments()),
+    })
 }
 
 /// The address that a policy would have to allow.
@@ -100,7 +100,7 @@ impl Facts for PolicyDrop {
         .evidence(enforcer.lines())
         .next(match first {
             Some(policy) => describe(policy),
-            None => "kubectl api-resources | grep -i polic".into(),
+            None => Command::kubectl("api-resources | grep -i polic"),
         })
         .next(table.map(|command| flow.on_node(command)))
     }

@@ -5,7 +5,9 @@ use std::{fmt, net::IpAddr};
 use itertools::Itertools;
 
 use super::{DropSite, Explanation, Facts, FlowFacts, NamedRoute, Place};
-use crate::model::{cause::Cause, host::RoutingRule, packet::Icmp, query::RouteError};
+use crate::model::{
+    cause::Cause, host::RoutingRule, packet::Icmp, query::RouteError, text::quoted,
+};
 
 /// A loop that passes through this node.
 #[derive(Debug)]
@@ -62,7 +64,7 @@ impl Facts for LoopBeyondNode {
             format!("it left by {left_by} once, and {sender} answered with {error}"),
             "each hop to bring it nearer",
         )
-        .next(flow.on_node(format!("traceroute -n {destination}")))
+        .next(flow.on_node(format!("ping -c1 -W2 {destination}")).note("traceroute shows each hop"))
     }
 }
 
@@ -100,6 +102,7 @@ impl Facts for RpFilter {
             Err(_) => format!("there is no reverse route to {source}"),
         }))
         .next(flow.on_node(format!("ip route get {source}{marked}; sysctl -ar '\\.rp_filter'")))
+        .next(flow.on_node(format!("sysctl -w {}=2", quoted(format!("net.ipv4.conf.{}.rp_filter", link.replace('.', "/"))))).changes("loosens the filter on that interface"))
     }
 }
 
@@ -135,7 +138,11 @@ impl Facts for ForwardingDisabled {
             drop,
             format!("{setting} = 1"),
         )
-        .next(flow.on_node(format!("sysctl -w {setting}=1")))
+        .next(flow.on_node(format!("sysctl {}", quoted(&setting))))
+        .next(
+            flow.on_node(format!("sysctl -w {}=1", quoted(&setting)))
+                .changes("turns forwarding on"),
+        )
     }
 }
 

@@ -2,20 +2,23 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use super::{Explanation, Facts, Few, NamedAddress, Place, some_of};
+use super::{Command, Explanation, Facts, Few, NamedAddress, Place, some_of};
 use crate::model::{
     cause::Cause,
     net::{Family, Tuple},
     service::{Name, Service},
+    text::quoted,
 };
 
-pub fn list_endpoints(service: &Name) -> String {
-    let (namespace, name) = (service.namespace(), service.name());
-    format!("kubectl get endpointslices -n {namespace} -l kubernetes.io/service-name={name}")
+pub fn list_endpoints(service: &Name) -> Command {
+    let (namespace, name) = (quoted(service.namespace()), quoted(service.name()));
+    Command::kubectl(format!(
+        "get endpointslices -n {namespace} -l kubernetes.io/service-name={name}"
+    ))
 }
 
-pub fn describe(service: &Name) -> String {
-    format!("kubectl describe service {}", service.as_arguments())
+pub fn describe(service: &Name) -> Command {
+    Command::kubectl(format!("describe service {}", service.as_arguments()))
 }
 
 fn failed(asked: &Tuple) -> String {
@@ -65,7 +68,7 @@ impl Facts for NoSuchPort {
                 failed(asked),
                 "a flow to a Service's ClusterIP",
             )
-            .next(format!("kubectl get services -A | grep -Fw {}", dst.ip()));
+            .next(Command::kubectl(format!("get services -A | grep -Fw {}", dst.ip())));
         };
         let ports = some_of(ports.iter().map(|port| format!("{}/{}", port.port, port.proto)));
         Explanation::new(
@@ -73,7 +76,7 @@ impl Facts for NoSuchPort {
             failed(asked),
             "a flow to one of the Service's ports",
         )
-        .next(format!("kubectl get service {} -o wide", name.as_arguments()))
+        .next(Command::kubectl(format!("get service {} -o wide", name.as_arguments())))
     }
 }
 

@@ -1,19 +1,38 @@
 //! Flows that left this node, and failed beyond it.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
-use super::{Explanation, Facts, FlowFacts, NamedAddress, Place, departure::Doubt};
+use super::{
+    Command, Explanation, Facts, FlowFacts, NamedAddress, Place, command::capture, departure::Doubt,
+};
 use crate::{
     flows::{Direction, Hop},
     model::{
         cause::Cause,
-        net::{Brief, Protocol, Tuple},
+        net::{Brief, Protocol, Tuple, WithPort},
         packet::{Icmp, Tunnel},
+        text::quoted,
     },
 };
 
-fn trace_on(node: &str, flow: &FlowFacts) -> String {
-    format!("viptrace trace --to {} --duration 10s  # on {node}", flow.destination.address)
+/// The options by which `viptrace trace` follows flows to one address.
+pub fn filter_for(address: SocketAddr, proto: Protocol) -> String {
+    let to = quoted(WithPort(address));
+    if proto.is_followed_by_default() {
+        format!("--to {to}")
+    } else {
+        format!("--to {to} --proto {proto}")
+    }
+}
+
+fn trace_on(node: &str, flow: &FlowFacts) -> Command {
+    Command::on(
+        node,
+        format!(
+            "viptrace trace {} --duration 10s",
+            filter_for(flow.destination.address, flow.asked.proto)
+        ),
+    )
 }
 
 #[derive(Debug)]
@@ -38,7 +57,7 @@ impl Facts for RejectedRemotely {
         )
         .next(match peer {
             Some(node) => trace_on(node, flow),
-            None => format!("nft list ruleset; ip route get {ip}  # on {sender}"),
+            None => Command::on(sender, format!("nft list ruleset; ip route get {ip}")),
         })
     }
 }
@@ -163,10 +182,14 @@ impl Facts for NoReply {
         }))
         .evidence((!sees_drops).then_some("not seen: drops on this node"))
         .next(match (local_pod, peer) {
-            (Some(pod), _) => pod.run("ss -ltun; ip route; nstat -a"),
+            (Some(pod), _) => pod.run("ss -ltun; ip route; nstat -as"),
             (None, Some(node)) => trace_on(node, flow),
             (None, None) => {
-                format!("tcpdump -ni any port {}  # on {}", backend.port(), backend.ip())
+                let filter = match flow.asked.proto {
+                    Protocol::Icmp => "icmp or icmp6".into(),
+                    _ => format!("port {}", backend.port()),
+                };
+                Command::on(backend.ip(), capture(filter))
             }
         })
     }
@@ -214,8 +237,9 @@ impl Facts for LostBetweenNodes {
             format!("the network to carry {outer} between the nodes"),
         )
         .evidence(clocks.map(|by| format!("the recordings lost no events, and overlap by {by}")))
-        .next(format!(
-            "tcpdump -ni any {filter}  # on what lies between {from} and {to}, such as a security group"
-        ))
+        .next(
+            Command::on(to, capture(filter))
+                .note("then check what lies between the nodes, such as a security group"),
+        )
     }
 }

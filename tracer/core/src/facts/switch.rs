@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::{DropSite, Explanation, Facts, FlowFacts};
+use super::{Command, DropSite, Explanation, Facts, FlowFacts};
 use crate::{
-    datapath::Switch,
+    datapath::{Agent, Switch},
     model::{cause::Cause, net::Tuple, packet::Sighting},
 };
 
@@ -40,7 +40,7 @@ pub struct SwitchDrop {
     pub port: String,
     pub packet: Sighting,
     /// Where the switch's commands are run, if not on the node.
-    pub tools: Option<&'static str>,
+    pub tools: Option<&'static Agent>,
     /// The CNI has kinds of policy that were not read.
     pub may_be_policy: bool,
 }
@@ -70,7 +70,7 @@ impl Facts for SwitchDrop {
         )
         .evidence(may_be_policy.then_some(UNREAD))
         .next(match tools {
-            Some(place) => format!("{}  # in {place} on {node}", trace(port, packet)),
+            Some(agent) => Command::in_agent(agent, node, trace(port, packet)),
             None => flow.on_node(trace(port, packet)),
         })
     }

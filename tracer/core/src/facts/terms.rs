@@ -8,11 +8,12 @@ use std::{
 
 use itertools::Itertools;
 
+use super::Command;
 use crate::{
     flows::Direction,
     model::{
         host::{Host, Route},
-        net::{Family, Tuple},
+        net::{Family, Tuple, WithPort},
         packet::{Drop, Kind},
         service::Name,
     },
@@ -34,9 +35,8 @@ impl FlowFacts {
         Family::of(self.asked.dst.ip())
     }
 
-    /// A command, with a comment that says to run it on the node.
-    pub fn on_node(&self, command: impl Display) -> String {
-        format!("{command}  # on {}", self.node)
+    pub fn on_node(&self, line: impl Display) -> Command {
+        Command::on(&self.node, line)
     }
 }
 
@@ -57,7 +57,7 @@ impl Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Service(name) => name.fmt(f),
-            Self::Address(address) => address.fmt(f),
+            Self::Address(address) => WithPort(*address).fmt(f),
         }
     }
 }
@@ -72,8 +72,8 @@ pub struct NamedAddress {
 impl Display for NamedAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.pod {
-            Some(pod) => write!(f, "{pod} ({})", self.address),
-            None => self.address.fmt(f),
+            Some(pod) => write!(f, "{pod} ({})", WithPort(self.address)),
+            None => WithPort(self.address).fmt(f),
         }
     }
 }
@@ -82,10 +82,17 @@ impl Display for NamedAddress {
 #[derive(Clone, Debug)]
 pub enum Place {
     Node(String),
-    Pod(Name),
+    Pod(Name, Option<Entrance>),
     /// A pod that cluster state does not name, by the node's interface to it.
-    PodBehind(String),
+    PodBehind(String, Option<Entrance>),
     UnknownPod,
+}
+
+/// The file by which a pod's namespace is entered, and the node that has that file.
+#[derive(Clone, Debug)]
+pub struct Entrance {
+    pub node: String,
+    pub path: String,
 }
 
 impl Place {
@@ -93,12 +100,8 @@ impl Place {
         matches!(self, Self::Node(_))
     }
 
-    /// A command, with a comment that says to run it here.
-    pub fn run(&self, command: impl Display) -> String {
-        match self {
-            Self::Node(node) => format!("{command}  # on {node}"),
-            pod => format!("{command}  # in the network namespace of {pod}"),
-        }
+    pub fn run(&self, line: impl Display) -> Command {
+        Command::at(self, line)
     }
 }
 
@@ -106,8 +109,8 @@ impl Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Node(node) => f.write_str(node),
-            Self::Pod(pod) => write!(f, "pod {pod}"),
-            Self::PodBehind(link) => write!(f, "the pod behind {link}"),
+            Self::Pod(pod, _) => write!(f, "pod {pod}"),
+            Self::PodBehind(link, _) => write!(f, "the pod behind {link}"),
             Self::UnknownPod => f.write_str("a pod"),
         }
     }

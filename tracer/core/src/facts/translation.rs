@@ -3,7 +3,7 @@
 use std::{fmt, net::IpAddr};
 
 use super::{
-    Endpoints, Explanation, Facts, FlowFacts, NamedRoute, contrast::Contrast,
+    Command, Endpoints, Explanation, Facts, FlowFacts, NamedRoute, contrast::Contrast,
     filtering::RuleSearch, routing::Unrouted, service::list_endpoints,
 };
 use crate::{
@@ -124,6 +124,7 @@ impl Facts for VipNotTranslated {
         .evidence(exception.iter().flat_map(Exception::evidence))
         .evidence(fate.evidence())
         .commands(proxy.inspect(node, &asked.dst.ip().to_string()))
+        .next(proxy.restart(node).filter(|_| exception.is_none()))
     }
 }
 
@@ -161,6 +162,7 @@ impl Facts for FrontendNotTranslated {
         .evidence(exception.iter().flat_map(Exception::evidence))
         .evidence(fate.evidence())
         .commands(proxy.inspect(node, &word))
+        .next(proxy.restart(node).filter(|_| exception.is_none()))
     }
 }
 
@@ -183,6 +185,7 @@ impl Facts for StaleEndpoint {
         )
         .commands(self.proxy.inspect(node, &destination.address.ip().to_string()))
         .next(subject.service().map(list_endpoints))
+        .next(self.proxy.restart(node))
     }
 }
 
@@ -194,7 +197,7 @@ pub struct ReplyNotTranslated {
     /// If the reply stayed on one bridge: the sysctl that sends such packets through netfilter.
     pub bridge_setting: Option<(&'static str, Reply<i64>)>,
     /// The command that shows the datapath's own connections, if it keeps its own.
-    pub connections: Option<String>,
+    pub connections: Option<Command>,
 }
 
 impl Facts for ReplyNotTranslated {
@@ -212,6 +215,8 @@ impl Facts for ReplyNotTranslated {
             let in_conntrack = || flow.on_node(format!("conntrack -L -d {}", vip.ip()));
             return explanation.next(connections.clone().unwrap_or_else(in_conntrack));
         };
+        let load = if matches!(value, Reply::Known(_)) { "" } else { "modprobe br_netfilter && " };
+        let remedy = format!("{load}sysctl -w {setting}=1");
         let value = match value {
             Reply::Known(value) => format!("{setting} = {value}"),
             Reply::Absent => format!("{setting} is missing: br_netfilter is not loaded"),
@@ -221,7 +226,8 @@ impl Facts for ReplyNotTranslated {
         };
         explanation
             .evidence(["the reply crossed the bridge without passing conntrack", &value])
-            .next(flow.on_node(format!("modprobe br_netfilter && sysctl -w {setting}=1")))
+            .next(flow.on_node(format!("sysctl {setting}")))
+            .next(flow.on_node(remedy).changes("sends bridged packets through netfilter"))
     }
 }
 
@@ -245,6 +251,6 @@ impl Facts for ReplyFromElsewhere {
             format!("the reply came to the client as {reply}"),
             format!("a reply from {}", destination.address),
         )
-        .next(format!("ss -anup; ip address  # on {}", destination.address.ip()))
+        .next(Command::on(destination.address.ip(), "ss -anup; ip address"))
     }
 }

@@ -1,6 +1,6 @@
 //! A failure that no rule explains.
 
-use super::{DropSite, Explanation, Facts, FlowFacts};
+use super::{DropSite, Explanation, Facts, FlowFacts, silence::filter_for};
 use crate::{
     flows::{Direction, Failure},
     model::{cause::Cause, net::Tuple},
@@ -57,12 +57,10 @@ impl Facts for Unexplained {
         .evidence(drop)
         .evidence(error.iter().map(|error| format!("its socket gave the error: {error}")))
         .evidence(lacks_endpoints.then_some(NO_ENDPOINTS))
-        .next(
-            flow.on_node(format!(
-                "viptrace trace --to {} --duration 10s -w trace.vtr",
-                flow.asked.dst
-            )),
-        )
+        .next(flow.on_node(format!(
+            "viptrace trace {} --duration 10s -w trace.vtr",
+            filter_for(flow.asked.dst, flow.asked.proto)
+        )))
         .next(flow.on_node("viptrace doctor"))
     }
 }

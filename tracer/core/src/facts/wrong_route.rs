@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Explanation, Facts, Few, FlowFacts, NamedRoute, silence::Departure};
+use super::{Command, Explanation, Facts, Few, FlowFacts, NamedRoute, silence::Departure};
 use crate::model::{cause::Cause, host::RoutingRule, net::Family};
 
 #[derive(Debug)]
@@ -93,5 +93,6 @@ impl Facts for WrongRoute {
         .evidence(rules.iter().map(|rule| format!("policy rule: {}", rule.text)))
         .evidence((!by_mark).then(|| format!("other peers' routes: {other_peers}")))
         .next(flow.on_node(format!("{ip} rule; {ip} route show table all match {dst}")))
+        .next((!by_mark && !matches!(why, WhyWrong::PastMainTable(_))).then(|| Command::restart_cni(&flow.node)))
     }
 }

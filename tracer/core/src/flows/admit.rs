@@ -139,6 +139,12 @@ impl Flow {
             && ttl.is_some_and(|ttl| (PEER_PROBE_TTL - MOST_HOPS..=PEER_PROBE_TTL).contains(&ttl))
     }
 
+    /// Whether it is a ping to a Service's virtual address. That is no test, since a proxy translates
+    /// only the Service's ports.
+    pub fn is_ping_to_vip(&self) -> bool {
+        self.proto() == Protocol::Icmp && self.target.is_virtual()
+    }
+
     pub fn is_in_view(&self, world: &World) -> bool {
         world.is_in_view(self.started) && self.passes(&world.view.filter, world)
     }
@@ -177,16 +183,25 @@ impl Flow {
     /// needs it.
     pub(super) fn interest_to(&self, world: &World) -> Option<Interest> {
         let filter = &world.run.filter;
+        let is_ping = self.proto() == Protocol::Icmp;
+        let is_asked_for =
+            self.proto().is_followed_by_default() || filter.proto == Some(self.proto());
+        // The reply to a ping that was not seen has its id as the destination port.
+        if !is_asked_for || (is_ping && self.asked.dst.port() != 0) {
+            return None;
+        }
+        let takes_any_address = filter.names_a_client() || is_ping;
         let unrelated = matches!(self.target, Target::Other)
             && filter.to.is_none()
             && world.cluster.knows_services()
-            && !(filter.names_a_client() && self.is_unicast_request(world));
+            && !(takes_any_address && self.is_unicast_request(world));
         if !unrelated && self.passes(filter, world) {
-            let named = filter.to.is_some() || filter.names_a_client();
+            let named = filter.to.is_some() || takes_any_address;
             let service = self.target.service().filter(|_| self.target.is_virtual());
             let has_other_proxy = service.is_some_and(|service| service.details.has_other_proxy);
             let judged = match has_other_proxy {
-                true => filter.to.is_some(),
+                _ if self.is_ping_to_vip() => false,
+                true => filter.names_a_server(),
                 false => named || !matches!(self.target, Target::Other),
             };
             return Some(if judged { Interest::Judged } else { Interest::Shown });

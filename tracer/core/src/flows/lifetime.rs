@@ -30,7 +30,7 @@ impl Flow {
             // The segment that provoked a reset may be dropped just after it.
             (Outcome::Delivered, Protocol::Tcp) if closed && was_reset => 200,
             (Outcome::Delivered, Protocol::Tcp) if closed => 0,
-            (Outcome::Delivered, Protocol::Tcp) => 600_000,
+            (Outcome::Delivered, Protocol::Tcp | Protocol::Sctp) => 600_000,
             (Outcome::Delivered, Protocol::Udp) if !self.lookups.is_empty() => 10_000,
             (Outcome::Proxied, _) => 10_000,
             _ => 60_000,

@@ -19,5 +19,6 @@ pub use lifetime::EXAMPLE_LIFETIME;
 pub use lookup::Lookup;
 pub use path::{Direction, Hop, Path, SETTLE};
 pub use progress::{Failure, Progress};
+pub use report::PING_IS_NO_TEST;
 pub use stall::PATIENCE;
 pub use table::Flows;

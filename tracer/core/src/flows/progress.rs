@@ -24,6 +24,8 @@ pub enum Progress {
     Proxied,
     /// UDP that got no reply, and is not known to need one.
     OneWay,
+    /// Whatever comes of it says nothing.
+    NoTest,
     Failed(Failure),
 }
 
@@ -45,14 +47,14 @@ pub enum Failure {
 impl Flow {
     pub fn progress(&self, world: &World) -> Progress {
         match self.proto() {
-            Protocol::Tcp if self.handshake_completed() => self.established_progress(world),
-            Protocol::Tcp if self.may_be_answered_directly() => self.direct_progress(world.now),
-            Protocol::Udp if self.may_be_answered_directly() => self.direct_progress(world.now),
-            Protocol::Tcp => self.unanswered_progress(None, true, world.now),
+            _ if self.is_ping_to_vip() => Progress::NoTest,
+            _ if self.is_open_connection() => self.established_progress(world),
+            Protocol::Icmp => self.datagram_progress(world),
+            _ if self.may_be_answered_directly() => self.direct_progress(world.now),
+            Protocol::Tcp | Protocol::Sctp => self.unanswered_progress(None, true, world.now),
             Protocol::Udp if self.is_only_a_call() => Progress::Failed(Failure::NeverSent),
             Protocol::Udp if self.lookups.is_empty() => self.datagram_progress(world),
             Protocol::Udp => self.lookup_progress(world.now),
-            Protocol::Sctp => Progress::OneWay,
         }
     }
 
@@ -66,7 +68,7 @@ impl Flow {
     }
 
     pub(super) fn is_open_connection(&self) -> bool {
-        self.proto() == Protocol::Tcp && self.handshake_completed()
+        self.proto().has_handshake() && self.handshake_completed()
     }
 
     /// Returns the kind of gap in the events that may hide the flow's reply. None if the flow was
@@ -228,7 +230,7 @@ impl Flow {
             return Progress::Succeeded;
         }
         let tries_again = match self.proto() {
-            Protocol::Tcp => self.requests().count() > 1,
+            Protocol::Tcp | Protocol::Sctp => self.requests().count() > 1,
             _ => self.lookups.iter().any(|lookup| lookup.sends > 1),
         };
         self.unanswered_progress(None, tries_again, now)
@@ -255,7 +257,9 @@ impl Flow {
             });
         let expects_reply = match answered {
             None if !self.replied_before => {
-                self.is_to_resolver() || self.replies().next().is_some()
+                self.proto() == Protocol::Icmp
+                    || self.is_to_resolver()
+                    || self.replies().next().is_some()
             }
             _ => persists || all_dropped,
         };
@@ -304,7 +308,7 @@ impl Flow {
     pub fn was_retried(&self) -> bool {
         let answered = self.established.or(self.last_answer().map(Path::started));
         match self.proto() {
-            Protocol::Tcp => {
+            Protocol::Tcp | Protocol::Sctp => {
                 self.requests().filter(|syn| Some(syn.started()) < answered).count() > 1
             }
             _ => self.lookups.iter().any(|lookup| lookup.sends > 1),

@@ -12,6 +12,10 @@ use crate::{
     world::World,
 };
 
+/// What a ping to a virtual address leaves unknown, and why.
+pub const PING_IS_NO_TEST: &str = "whether the Service works: a ping to its address is no test of it, \
+    since only its own ports are translated. Try one of those, with `viptrace check --to`";
+
 impl Flow {
     /// Builds the flow's report. `request` and `reply` are the two packets whose hops it lists.
     pub fn report(
@@ -35,6 +39,7 @@ impl Flow {
         FlowReport {
             id: self.id,
             node: world.run.node.clone(),
+            time: world.wall_time(self.started),
             at_ns: nanos(self.started, world.run.started),
             proto: self.proto(),
             src: self.asked.src,
@@ -67,7 +72,9 @@ impl Flow {
             retried: outcome == Outcome::Delivered && self.was_retried(),
             probe: self.probe.map(|probe| probe.id),
             pod_age_s: age.filter(|_| outcome.is_failure()).map(|age| age.as_secs()),
-            not_seen: Vec::from_iter(unhooked.map(|unhooked| unhooked.to_string())),
+            not_seen: (unhooked.map(|unhooked| unhooked.to_string()).into_iter())
+                .chain(self.is_ping_to_vip().then(|| PING_IS_NO_TEST.into()))
+                .collect(),
             started: self.started,
         }
     }

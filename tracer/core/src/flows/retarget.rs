@@ -60,7 +60,7 @@ impl Flow {
         let is_ready = |service: &Service| {
             service.endpoint_at(backend.ip()).is_some_and(|e| e.state == EndpointState::Ready)
         };
-        let chosen = if self.proto() == Protocol::Tcp { self.started } else { self.last_seen };
+        let chosen = if self.proto().has_handshake() { self.started } else { self.last_seen };
         let new = world.cluster.service(&old.name);
         is_ready(old)
             && new.is_none_or(|new| new.endpoints.is_some() && !is_ready(new))

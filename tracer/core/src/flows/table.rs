@@ -140,7 +140,7 @@ impl Flows {
             None => flow.interest_to(world)?,
         };
         let counts = flow.interest.counts()
-            && !(flow.predates_run && flow.proto() == Protocol::Tcp)
+            && !(flow.predates_run && flow.proto().has_handshake())
             && !(flow.is_only_a_call() && flow.asked.src.port() == 0);
         if counts && world.run.count.is_some_and(|count| self.counted >= count) {
             return None;

@@ -97,7 +97,7 @@ pub fn is_rule_lag(case: &Case<'_>, cause: Cause, sent: Time) -> bool {
             lag.was_listed(name, backend, flow.started) || rules_changed() || remembered()
         }
         // No proxy deletes a TCP entry. On a busy node a new connection meets one now and then.
-        RuleLag::OldEntry if flow.proto() == Protocol::Tcp => {
+        RuleLag::OldEntry if flow.proto().has_handshake() => {
             backend.is_some()
                 && (lag.was_listed(name, backend, flow.started)
                     || (case.world.mode.is_monitor() && lag.is_remembered(name, backend)))

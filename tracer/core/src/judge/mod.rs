@@ -95,7 +95,7 @@ impl Times {
 /// Gives the judgement, or the query that must be answered first.
 pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgement, Query> {
     let progress = flow.progress(world);
-    if !matches!(progress, Progress::WaitingUntil(_) | Progress::Proxied) {
+    if !matches!(progress, Progress::WaitingUntil(_) | Progress::Proxied | Progress::NoTest) {
         find_backend(flow, answers)?;
     }
     let flow = &*flow;
@@ -115,6 +115,7 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
             (Outcome::Pending, None)
         }
         Progress::Proxied => (Outcome::Proxied, None),
+        Progress::NoTest => (Outcome::Sent, None),
         Progress::Succeeded
             if rules::has_foreign_backend(flow, world) && !case(Failure::Silent).was_rule_lag() =>
         {
@@ -202,7 +203,7 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
         at: match flow.proto() {
             // Silence is a failure only once it has lasted.
             _ if outcome.is_failure() => failed.max(world.now.min(failing_since + PATIENCE)),
-            Protocol::Udp => answer.map_or(flow.last_seen, Path::started),
+            Protocol::Udp | Protocol::Icmp => answer.map_or(flow.last_seen, Path::started),
             _ => flow.established.unwrap_or(flow.started),
         },
         failing_since,

@@ -10,7 +10,7 @@ macro_rules! causes {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
         #[derive(strum::Display, strum::EnumString, strum::VariantArray, strum::VariantNames)]
         #[serde(rename_all = "snake_case")]
-        #[strum(serialize_all = "snake_case")]
+        #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
         pub enum Cause {
             $($cause,)*
         }

@@ -12,7 +12,7 @@ use ipnet::IpNet;
 use super::{
     baseline::Baseline,
     cause::Cause,
-    cluster::{Pod, Target},
+    cluster::{Owner, Pod, Target},
     net::{NetnsId, Protocol},
     report::ClientKind,
     selector::Selector,
@@ -36,6 +36,8 @@ pub enum Source {
     Host,
     External,
     Netns(NetnsId),
+    /// The pods of one Deployment, DaemonSet or StatefulSet.
+    Workload(Owner),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +45,8 @@ pub enum Destination {
     /// The port is a number or a name.
     Service(Name, Option<String>),
     Network(IpNet, Option<u16>),
+    /// A pod's or a host name's addresses, or all addresses of both families.
+    Networks(Vec<IpNet>, Option<u16>),
 }
 
 /// What a filter asks about a flow's client.
@@ -64,6 +68,7 @@ impl Filter {
             Source::Host => caller.kind == ClientKind::Host,
             Source::External => caller.kind == ClientKind::External,
             Source::Netns(netns) => caller.netns == Some(*netns),
+            Source::Workload(owner) => pod(&|pod| pod.owner.as_deref() == Some(owner)),
         });
         from && self.selector.as_ref().is_none_or(|wanted| pod(&|pod| wanted.selects(&pod.labels)))
     }
@@ -74,7 +79,17 @@ impl Filter {
 
     /// Whether the destination leaves room for this address of a Service that it concerns.
     pub fn admits_address(&self, ip: IpAddr) -> bool {
-        !matches!(&self.to, Some(Destination::Network(net, _)) if !net.contains(&ip))
+        self.networks().is_none_or(|(nets, _)| nets.iter().any(|net| net.contains(&ip)))
+    }
+
+    /// The destination's networks and port, if it is not given as a Service.
+    pub fn networks(&self) -> Option<(&[IpNet], Option<u16>)> {
+        self.to.as_ref()?.networks()
+    }
+
+    /// Whether the destination is more than a port.
+    pub fn names_a_server(&self) -> bool {
+        self.to.as_ref().is_some_and(|to| !to.is_only_a_port())
     }
 
     /// Whether the destination is, or covers, one of the Service's addresses.
@@ -82,13 +97,14 @@ impl Filter {
         match &self.to {
             None => true,
             Some(Destination::Service(name, _)) => service.name == *name,
-            Some(Destination::Network(net, _)) => service.addresses().any(|ip| net.contains(&ip)),
+            Some(to) if to.is_only_a_port() => true,
+            Some(_) => service.addresses().any(|ip| self.admits_address(ip)),
         }
     }
 
     /// Whether the node's proxy answers for a Service, or the user has asked about it anyway.
     pub fn holds_node_to(&self, service: &Service) -> bool {
-        self.concerns(service) && (self.to.is_some() || !service.details.has_other_proxy)
+        self.concerns(service) && (self.names_a_server() || !service.details.has_other_proxy)
     }
 
     pub fn names_a_client(&self) -> bool {
@@ -104,10 +120,31 @@ impl Filter {
 }
 
 impl Destination {
+    /// One port, at any address.
+    pub fn port(port: u16) -> Self {
+        let everything = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
+        Self::Networks(everything.into(), Some(port))
+    }
+
+    fn is_only_a_port(&self) -> bool {
+        matches!(self, Self::Networks(nets, _) if nets.iter().all(|net| net.prefix_len() == 0))
+    }
+
+    fn networks(&self) -> Option<(&[IpNet], Option<u16>)> {
+        match self {
+            Self::Service(..) => None,
+            Self::Network(net, port) => Some((std::slice::from_ref(net), *port)),
+            Self::Networks(nets, port) => Some((nets, *port)),
+        }
+    }
+
     pub fn covers(&self, dst: SocketAddr, target: &Target) -> bool {
         match (self, target) {
-            (Self::Network(net, port), _) => {
-                net.contains(&dst.ip()) && port.is_none_or(|port| port == dst.port())
+            (Self::Network(..) | Self::Networks(..), _) => {
+                self.networks().is_some_and(|(nets, port)| {
+                    nets.iter().any(|net| net.contains(&dst.ip()))
+                        && port.is_none_or(|port| port == dst.port())
+                })
             }
             (Self::Service(name, wanted), Target::Service { service, port, .. }) => {
                 service.name == *name
@@ -125,8 +162,10 @@ impl Destination {
             Self::Service(_, Some(wanted)) => {
                 *wanted == port.name || *wanted == port.port.to_string()
             }
-            Self::Network(_, Some(wanted)) => *wanted == port.port,
-            Self::Service(_, None) | Self::Network(_, None) => true,
+            Self::Network(_, Some(wanted)) | Self::Networks(_, Some(wanted)) => {
+                *wanted == port.port
+            }
+            Self::Service(_, None) | Self::Network(_, None) | Self::Networks(_, None) => true,
         }
     }
 }
@@ -174,6 +213,9 @@ impl FromStr for Destination {
         if let Some(port) = port.filter(|port| port.bytes().all(|byte| byte.is_ascii_digit())) {
             number(port)?;
         }
+        if let Some(port) = port.filter(|_| host.is_empty()) {
+            return number(port).map(Self::port);
+        }
         match host.parse::<Name>() {
             Ok(name) if !name.namespace().contains('.') => {
                 Ok(Self::Service(name, port.map(Into::into)))
@@ -193,6 +235,11 @@ impl fmt::Display for Destination {
             Self::Service(name, Some(port)) => write!(f, "{name}:{port}"),
             Self::Network(net, None) => write!(f, "{net}"),
             Self::Network(net, Some(port)) => write!(f, "{net} port {port}"),
+            Self::Networks(_, Some(port)) if self.is_only_a_port() => write!(f, "port {port}"),
+            Self::Networks(nets, port) => {
+                write!(f, "{}", itertools::join(nets.iter().map(IpNet::addr), ", "))?;
+                port.map_or(Ok(()), |port| write!(f, " port {port}"))
+            }
         }
     }
 }
@@ -235,6 +282,8 @@ mod tests {
             ("10.96.0.1", "10.96.0.1/32"),
             ("10.96.0.1:443", "10.96.0.1/32 port 443"),
             ("10.96.0.0/12:53", "10.96.0.0/12 port 53"),
+            (":443", "port 443"),
+            ("::443", "::443/128"),
             ("fd96::1", "fd96::1/128"),
             ("[fd96::1]", "fd96::1/128"),
             ("[fd96::1]:443", "fd96::1/128 port 443"),
@@ -248,9 +297,17 @@ mod tests {
 
     #[test]
     fn a_malformed_destination_is_refused() {
-        for text in
-            ["", "web", "shop/web:", "shop/web:0", "10.96.0.1:70000", "10.96.0.0/40", "a/b/c"]
-        {
+        for text in [
+            "",
+            ":",
+            ":0",
+            "web",
+            "shop/web:",
+            "shop/web:0",
+            "10.96.0.1:70000",
+            "10.96.0.0/40",
+            "a/b/c",
+        ] {
             assert!(text.parse::<Destination>().is_err(), "{text}");
         }
     }

@@ -11,7 +11,10 @@ use std::{
 
 use ipnet::IpNet;
 
-use super::net::{Family, Protocol};
+use super::{
+    net::{Family, Protocol},
+    text::quoted,
+};
 
 /// The kernel's own limit on jumps.
 pub const MAX_DEPTH: usize = 16;
@@ -195,6 +198,7 @@ impl Backend {
     /// The command that prints one of its tables.
     pub fn command(self, family: &str, table: &str) -> String {
         let iptables = if family == "ip6" { "ip6tables" } else { "iptables" };
+        let (family, table) = (quoted(family), quoted(table));
         match self {
             Self::IptablesNft => format!("{iptables}-save -c -t {table}"),
             Self::IptablesLegacy => format!("{iptables}-legacy-save -c -t {table}"),

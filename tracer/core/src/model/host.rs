@@ -170,6 +170,8 @@ pub struct PodNetwork {
     pub mtu: u32,
     /// It holds a tap device, so its workload runs in a guest with a network stack of its own.
     pub has_guest: bool,
+    /// The namespace's file, as a path on the node.
+    pub path: Option<String>,
 }
 
 impl PodNetwork {

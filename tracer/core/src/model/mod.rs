@@ -17,6 +17,7 @@ pub mod query;
 pub mod report;
 pub mod selector;
 pub mod service;
+pub mod text;
 pub mod threshold;
 pub mod traffic;
 pub mod traffic_report;

@@ -5,7 +5,7 @@ use std::{
     hash::{Hash, Hasher},
     net::{IpAddr, SocketAddr},
     ops::{Add, Sub},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use itertools::Itertools;
@@ -82,6 +82,38 @@ impl fmt::Display for Mac {
     }
 }
 
+/// A moment on the wall clock, as the time since the Unix epoch. It prints in UTC, by RFC 3339.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct WallTime(pub Duration);
+
+impl WallTime {
+    /// Such as `09:30:05.125`.
+    pub fn of_day(self) -> String {
+        self.to_string()["2026-01-31T".len()..][.."09:30:05.125".len()].into()
+    }
+}
+
+impl fmt::Display for WallTime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_rfc3339_micros(UNIX_EPOCH + self.0).fmt(f)
+    }
+}
+
+impl Serialize for WallTime {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// An address that prints with its port, unless it has none, as the target of a ping does.
+pub struct WithPort(pub SocketAddr);
+
+impl fmt::Display for WithPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.port() == 0 { self.0.ip().fmt(f) } else { self.0.fmt(f) }
+    }
+}
+
 /// A duration in the one unit that suits it.
 pub struct Brief(pub Duration);
 
@@ -118,8 +150,43 @@ impl fmt::Display for Brief {
 pub enum Protocol {
     Tcp,
     Udp,
-    /// Its packets are not followed. Only the audit knows its ports.
+    /// An association's INIT, INIT-ACK, ABORT and SHUTDOWN count as TCP's SYN, SYN-ACK, RST and FIN.
     Sctp,
+    /// Pings, in either family. A request has its id as its source port, and no destination port.
+    #[strum(to_string = "icmp", serialize = "icmpv6", serialize = "ipv6-icmp")]
+    Icmp,
+}
+
+impl Protocol {
+    /// The others are followed only when the user asks for them.
+    pub fn is_followed_by_default(self) -> bool {
+        matches!(self, Self::Tcp | Self::Udp)
+    }
+
+    pub fn has_handshake(self) -> bool {
+        matches!(self, Self::Tcp | Self::Sctp)
+    }
+
+    /// Its number in an IPv4 header.
+    pub fn number(self) -> u8 {
+        match self {
+            Self::Icmp => 1,
+            Self::Tcp => 6,
+            Self::Udp => 17,
+            Self::Sctp => 132,
+        }
+    }
+
+    /// The protocol with this number in an IPv4 or IPv6 header.
+    pub fn numbered(number: u32) -> Option<Self> {
+        match number {
+            1 | 58 => Some(Self::Icmp),
+            6 => Some(Self::Tcp),
+            17 => Some(Self::Udp),
+            132 => Some(Self::Sctp),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, strum::Display)]
@@ -181,6 +248,9 @@ impl Hash for Tuple {
 
 impl fmt::Display for Tuple {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} -> {}", self.src, self.dst)
+        match self.proto {
+            Protocol::Icmp => write!(f, "{} -> {}", self.src.ip(), self.dst.ip()),
+            _ => write!(f, "{} -> {}", self.src, self.dst),
+        }
     }
 }

@@ -8,7 +8,7 @@ use super::{
     baseline::BaselineReport,
     cause::{Cause, Scope},
     host::Link,
-    net::{FlowId, ProbeId, Protocol, Time},
+    net::{FlowId, ProbeId, Protocol, Time, WallTime, WithPort},
     observation::{Hook, Syscall},
     packet::Tunnel,
     service::Name,
@@ -57,7 +57,8 @@ impl Outcome {
 pub struct FlowReport {
     pub id: FlowId,
     pub node: String,
-    /// When it began, since the start of the run.
+    /// When it began, on the wall clock and since the start of the run.
+    pub time: WallTime,
     pub at_ns: u64,
     pub proto: Protocol,
     /// Its port is zero if `connect()` failed before one was chosen.
@@ -185,6 +186,8 @@ impl Status {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
+    /// When its first flow began to fail. Without flows, it is when it was judged.
+    pub time: WallTime,
     pub cause: Cause,
     pub scope: Scope,
     pub service: Option<Name>,
@@ -205,11 +208,21 @@ pub struct Finding {
     pub seen: String,
     pub expected: String,
     pub evidence: Vec<String>,
-    pub next: Vec<String>,
+    /// Those that only read come first.
+    pub next: Vec<NextStep>,
     #[serde(skip)]
     pub example: Option<Arc<FlowReport>>,
     #[serde(skip)]
     pub history: FindingHistory,
+}
+
+/// A command that can be pasted. Its comment says where to run it, and what it changes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(transparent)]
+pub struct NextStep {
+    pub line: String,
+    #[serde(skip)]
+    pub changes_something: bool,
 }
 
 impl Finding {
@@ -223,7 +236,8 @@ impl Finding {
         }
         let address = self.example.as_ref().map(|flow| flow.dst).filter(|_| !self.history.of_node);
         let name = self.service.as_ref().map(Name::to_string);
-        name.or(address.map(|address| address.to_string())).unwrap_or_else(|| "the node".into())
+        name.or(address.map(|address| WithPort(address).to_string()))
+            .unwrap_or_else(|| "the node".into())
     }
 }
 
@@ -258,6 +272,7 @@ pub enum Transition {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct FindingChange {
     pub change: Transition,
+    /// Its time is that of the change.
     #[serde(flatten)]
     pub finding: Finding,
 }
@@ -403,6 +418,8 @@ impl std::fmt::Display for FailedSplit {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Verdict {
     pub node: String,
+    /// The end of the time that it covers.
+    pub time: WallTime,
     pub status: Status,
     pub flows: u64,
     pub failed: u64,
@@ -455,6 +472,7 @@ pub struct ProbedPeer {
 /// A change to a link, an address, a route or a rule.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ChangeReport {
+    pub time: WallTime,
     pub at_ns: u64,
     pub what: String,
 }
@@ -467,4 +485,7 @@ pub struct PacketOwner {
     pub service: Option<Name>,
     /// Where it was seen. None for a drop in a pod, or without a device.
     pub link: Option<Arc<Link>>,
+    /// When this same packet was first seen. A retransmission is another packet.
+    pub first_seen: Time,
+    pub is_reply: bool,
 }

@@ -13,6 +13,7 @@ use serde::Serialize;
 use super::{
     net::{Family, Protocol},
     selector::Labels,
+    text::quoted,
 };
 
 pub const API_PORT: u16 = 443;
@@ -48,7 +49,7 @@ impl Name {
 
     /// How `kubectl` takes it.
     pub fn as_arguments(&self) -> String {
-        format!("-n {} {}", self.namespace(), self.name())
+        format!("-n {} {}", quoted(self.namespace()), quoted(self.name()))
     }
 
     pub fn api_service() -> Self {
@@ -127,6 +128,8 @@ pub struct ServiceDetails {
     /// Its annotations let a CNI leave frontends out, or add backends from elsewhere.
     pub is_customised: bool,
     pub changed: LastChanges,
+    /// For an ExternalName Service, the DNS name that it points to.
+    pub external_name: Option<Arc<str>>,
 }
 
 /// When a Service's objects last changed, by their own timestamps, in seconds since the Unix epoch.
@@ -163,7 +166,7 @@ pub struct EndpointDetails {
     /// The zones and the nodes that its topology hints name.
     pub for_zones: Vec<String>,
     pub for_nodes: Vec<String>,
-    /// Some proxies have it and some do not: it is terminating, or it is an endpoint's second address.
+    /// Some proxies have it and some do not: it is terminating or does not serve yet, or it is an endpoint's second address.
     pub is_optional: bool,
 }
 
@@ -182,6 +185,11 @@ pub enum EndpointState {
 }
 
 impl Service {
+    /// Whether its clients go straight to its endpoints.
+    pub fn is_headless(&self) -> bool {
+        self.cluster_ips.is_empty() && self.details.external_name.is_none()
+    }
+
     pub fn port(&self, proto: Protocol, port: u16) -> Option<&ServicePort> {
         self.ports.iter().find(|candidate| candidate.proto == proto && candidate.port == port)
     }

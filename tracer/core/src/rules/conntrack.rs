@@ -40,7 +40,7 @@ pub fn stale_conntrack(case: &Case<'_>) -> RuleResult {
     let fresh = fresh.filter(|fresh| newer(fresh.started) && fresh.backend != backend);
     // Otherwise the rules were only just restored, or they leave out this one client.
     let working = case.client_whose_new_flows_work();
-    let needs_proof = backend.is_none() || flow.proto() == Protocol::Tcp;
+    let needs_proof = backend.is_none() || flow.proto().has_handshake();
     let fresh = fresh.filter(|_| working.is_some() || !needs_proof);
     require(fresh.is_some() || unlisted)?;
 

@@ -84,7 +84,8 @@ impl<'a> Case<'a> {
         let place = match traits.client {
             Client::Host => Some(self.place(self.node_netns())),
             Client::Pod { .. } => {
-                traits.pod.clone().map(Place::Pod).or(link.clone().map(Place::PodBehind))
+                let by_link = link.clone().map(|link| Place::PodBehind(link, None));
+                traits.pod.clone().map(|pod| Place::Pod(pod, None)).or(by_link)
             }
             Client::External => None,
         };

@@ -89,6 +89,12 @@ pub fn dns_failure(case: &Case<'_>) -> RuleResult {
         lookup.sends > 1 || (like_it.unanswered > 1 && like_it.last_answer < lookup.sent)
     });
     let is_certain = here || is_repeated || flow.lookup_error().is_some();
-    let facts = DnsFailure { resolver: case.named(resolver), pod, symptom, upstream };
+    let facts = DnsFailure {
+        node: case.node().into(),
+        resolver: case.named(resolver),
+        pod,
+        symptom,
+        upstream,
+    };
     Ok(Diagnosis::of(facts).certain(is_certain))
 }

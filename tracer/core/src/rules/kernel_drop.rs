@@ -36,7 +36,7 @@ static EXPIRED: Known = known(
     &[],
     "their TTL has run out",
     &["net/ipv4/ip_default_ttl", "net/ipv6/conf/default/hop_limit"],
-    "nstat -a | grep HdrErrors",
+    "nstat -as | grep HdrErrors",
 );
 static LOCAL_SOURCE: Known = known(
     &["IP_LOCAL_SOURCE"],
@@ -95,7 +95,7 @@ static OTHERS: [Known; 9] = [
         &["FRAG_REASM_TIMEOUT", "FRAG_TOO_FAR"],
         "some of their fragments did not come in time",
         &["net/ipv4/ipfrag_time", "net/ipv4/ipfrag_max_dist", "net/ipv6/ip6frag_time"],
-        "nstat -a | grep Reasm",
+        "nstat -as | grep Reasm",
     ),
     known(
         &["BRIDGE_INGRESS_STP_STATE"],

@@ -61,7 +61,17 @@ pub fn mtu_black_hole(case: &Case<'_>) -> RuleResult {
         require(if named { certain && large_never_passed } else { certain || large_never_passed })?;
     }
 
+    let backend = flow.destination().ip();
+    let ends = match flow.client_netns(case.world) {
+        Some(netns) => (case.place(netns), backend),
+        None => {
+            let netns =
+                case.world.host.pod_with(backend).map_or(case.node_netns(), |pod| pod.netns);
+            (case.place(netns), flow.asked.src.ip())
+        }
+    };
     let facts = MtuBlackHole {
+        ends,
         flow: case.facts(),
         toward,
         size,

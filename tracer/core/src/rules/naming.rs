@@ -1,6 +1,6 @@
 //! Turns what a case holds into facts that carry their own names.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use itertools::Itertools;
 
@@ -8,11 +8,15 @@ use super::{Case, RuleResult, case::Loss, filtering::programs_at};
 use crate::{
     datapath::{NodeView, Proxy},
     facts::{
-        Diagnosis, DropSite, Endpoints, FlowFacts, NamedAddress, NamedRoute, Note, Place, Subject,
+        Command, Diagnosis, DropSite, Endpoints, FlowFacts, NamedAddress, NamedRoute, Note, Place,
+        Subject,
     },
     flows::{Hop, Path},
     model::{cluster::FrontendKind, host::Route, net::NetnsId, query::ProgramHook},
 };
+
+/// The age up to which a pod's network or its policies may still be being set up.
+const NEW_POD: Duration = Duration::from_secs(60);
 
 impl Case<'_> {
     pub fn facts(&self) -> FlowFacts {
@@ -64,7 +68,7 @@ impl Case<'_> {
     }
 
     /// The command that shows the datapath's connections, if it tracks them apart from conntrack.
-    pub fn own_connections(&self) -> RuleResult<Option<String>> {
+    pub fn own_connections(&self) -> RuleResult<Option<Command>> {
         let proxy = self.node_view().has_bpf_cni().then(|| self.proxy()).transpose()?;
         Ok(proxy.and_then(|proxy| proxy.connections).map(|command| command(self.node())))
     }
@@ -86,7 +90,7 @@ impl Case<'_> {
         }
     }
 
-    /// Adds what bears on any cause: the change just before, the pod's age, what was not seen.
+    /// Adds what bears on any cause: the change just before, a new pod's age, what was not seen.
     pub(super) fn annotate(&self, diagnosis: Diagnosis) -> Diagnosis {
         let (flow, world) = (self.flow, self.world);
         let ips = [flow.asked.src.ip(), flow.asked.dst.ip(), flow.destination().ip()];
@@ -96,8 +100,10 @@ impl Case<'_> {
             description: change.text.clone(),
             into_run: world.elapsed(change.time),
         });
-        let age = (flow.pod.as_ref())
-            .and_then(|pod| Some(Note::PodAge(pod.name.clone(), world.age_of(pod, flow.started)?)));
+        let age = flow.pod.as_ref().and_then(|pod| {
+            let age = world.age_of(pod, flow.started).filter(|age| *age < NEW_POD)?;
+            Some(Note::PodAge(pod.name.clone(), age))
+        });
         let unhooked = flow.unhooked(world).map(Note::Unhooked);
         let mark = self.loss().filter(|loss| loss.netns == self.node_netns()).and_then(|loss| {
             let (mark, tuple) = (loss.hop.seen.mark, loss.hop.tuple());

@@ -141,7 +141,7 @@ pub fn find(tally: &TrafficTally, limits: &Thresholds, world: &World) -> Vec<Tra
         TrafficFinding {
             subjects,
             lost_flows: group.iter().map(|(_, peer)| peer.lost_flows).sum(),
-            ..TrafficFinding::new(&Diagnosis::of(facts).certain(is_certain), culprit, count)
+            ..TrafficFinding::new(&Diagnosis::of(facts).certain(is_certain), culprit, count, world)
         }
     };
     if lossy.len() > 1 && !has_clean_peer {

@@ -135,8 +135,9 @@ impl Backend<'_> {
         self.key.subject(self.names)
     }
 
-    fn finding(&self, diagnosis: &Diagnosis, count: u64) -> TrafficFinding {
-        let mut found = TrafficFinding::new(diagnosis, Culprit::Backend(self.key.backend), count);
+    fn finding(&self, diagnosis: &Diagnosis, count: u64, world: &World) -> TrafficFinding {
+        let mut found =
+            TrafficFinding::new(diagnosis, Culprit::Backend(self.key.backend), count, world);
         found.finding.service = self.subject().service().cloned();
         TrafficFinding {
             subjects: [self.subject().to_string()].into(),
@@ -147,9 +148,10 @@ impl Backend<'_> {
 }
 
 impl TrafficFinding {
-    fn new(diagnosis: &Diagnosis, culprit: Culprit, count: u64) -> Self {
+    fn new(diagnosis: &Diagnosis, culprit: Culprit, count: u64, world: &World) -> Self {
         let said = diagnosis.explanation().clone();
         let finding = Finding {
+            time: world.wall_time(world.now),
             cause: diagnosis.cause,
             scope: diagnosis.scope,
             service: None,
@@ -162,7 +164,7 @@ impl TrafficFinding {
             seen: said.seen,
             expected: said.expected,
             evidence: said.evidence,
-            next: said.next,
+            next: said.next.iter().filter_map(|it| it.step(&world.cluster)).collect(),
             example: None,
             history: FindingHistory::default(),
         };
@@ -270,7 +272,7 @@ impl TrafficTally {
     /// What the sums show, before any other finding outranks it.
     pub fn findings(&self, world: &World) -> Vec<TrafficFinding> {
         let limits = &world.thresholds();
-        let mut found = slow::find(self, limits);
+        let mut found = slow::find(self, limits, world);
         found.extend(resets::find(self, limits, world));
         found.extend(loss::find(self, limits, world));
         found.extend(queues::find(self, limits, world));

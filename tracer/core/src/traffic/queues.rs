@@ -112,7 +112,7 @@ fn sender(tuple: Tuple, world: &World) -> IpAddr {
 
 fn pod_at(ip: IpAddr, world: &World) -> Option<Place> {
     let local = world.host.pod_with(ip).map(|pod| world.place_of(pod));
-    local.or_else(|| Some(Place::Pod(world.cluster.pod_with(ip)?.name.clone())))
+    local.or_else(|| Some(Place::Pod(world.cluster.pod_with(ip)?.name.clone(), None)))
 }
 
 pub fn find(tally: &TrafficTally, limits: &Thresholds, world: &World) -> Vec<TrafficFinding> {
@@ -139,7 +139,7 @@ fn in_queue(queue: &Queue, limits: &Thresholds, world: &World) -> Option<Traffic
     let owner = match queue.link.role {
         Role::Pod => Some(match world.host.pods.get(&queue.link.index) {
             Some(pod) => world.place_of(pod),
-            None => Place::PodBehind(queue.link.name.clone()),
+            None => Place::PodBehind(queue.link.name.clone(), None),
         }),
         _ => senders
             .dedup()
@@ -174,5 +174,10 @@ fn in_queue(queue: &Queue, limits: &Thresholds, world: &World) -> Option<Traffic
         largest_flow: *queue.flows.iter().max_by_key(|(_, flow)| flow.bytes)?.0,
     };
     let culprit = Culprit::Interface(queue.link.name.clone());
-    Some(TrafficFinding::new(&Diagnosis::of(facts).scope(scope), culprit, delayed.len() as u64))
+    Some(TrafficFinding::new(
+        &Diagnosis::of(facts).scope(scope),
+        culprit,
+        delayed.len() as u64,
+        world,
+    ))
 }

@@ -59,7 +59,7 @@ pub fn find(tally: &TrafficTally, limits: &Thresholds, world: &World) -> Vec<Tra
             let is_on_path = matches!(by, ResetSender::Node | ResetSender::Between);
             let scope = if is_on_path { Scope::Network } else { Scope::Service };
             let diagnosis = Diagnosis::of(facts).scope(scope).certain(is_certain);
-            found.push(backend.finding(&diagnosis, part));
+            found.push(backend.finding(&diagnosis, part, world));
         }
     }
     found

@@ -11,6 +11,7 @@ use crate::{
         histogram::Histogram,
         threshold::{Share, Thresholds},
     },
+    world::World,
 };
 
 /// The number of answers that the other backends must have given, to be compared with.
@@ -51,15 +52,15 @@ impl Times {
     }
 }
 
-pub fn find(tally: &TrafficTally, limits: &Thresholds) -> Vec<TrafficFinding> {
+pub fn find(tally: &TrafficTally, limits: &Thresholds, world: &World) -> Vec<TrafficFinding> {
     // The kubelet's quick probes reach only this node's backends, so each kind of client is apart.
     let clients = tally.rows.keys().map(|key| key.client).sorted().dedup();
     let groups = clients
         .flat_map(|client| tally.backends(|key| key.judged.slowness && key.client == client));
-    groups.flat_map(|backends| in_service(&backends, limits)).collect()
+    groups.flat_map(|backends| in_service(&backends, limits, world)).collect()
 }
 
-fn in_service(backends: &[Backend<'_>], limits: &Thresholds) -> Vec<TrafficFinding> {
+fn in_service(backends: &[Backend<'_>], limits: &Thresholds, world: &World) -> Vec<TrafficFinding> {
     let timed = backends.iter().filter_map(|backend| {
         let times = Times::of(backend, limits);
         Some((times.median()?, times, backend))
@@ -98,7 +99,7 @@ fn in_service(backends: &[Backend<'_>], limits: &Thresholds) -> Vec<TrafficFindi
                 others: timed.len() - 1,
                 usual,
             };
-            backend.finding(&Diagnosis::of(facts), slow)
+            backend.finding(&Diagnosis::of(facts), slow, world)
         })
     };
     timed[middle + 1..].iter().rev().filter_map(finding).collect()

@@ -77,7 +77,7 @@ impl Group {
         }
     }
 
-    fn finding(&self, subject: &Subject) -> Option<Finding> {
+    fn finding(&self, subject: &Subject, world: &World) -> Option<Finding> {
         // A few flows at the start or the end of a fault may seem contradicted, so most flows decide.
         let is_contradicted = self.contradicted > 0 && 2 * self.contradicted >= self.count;
         let examples = self.examples.iter().filter(|(_, d)| d.is_contradicted == is_contradicted);
@@ -101,7 +101,10 @@ impl Group {
             .chain(explanations().flat_map(|d| &d.evidence))
             .cloned()
             .chain(expected);
+        let steps =
+            explanations().flat_map(|each| &each.next).filter_map(|it| it.step(&world.cluster));
         Some(Finding {
+            time: world.wall_time(self.first.unwrap_or(world.now)),
             cause: diagnosis.cause,
             scope: diagnosis.scope,
             service: match subject {
@@ -120,7 +123,7 @@ impl Group {
             seen: first.seen.clone(),
             expected: first.expected.clone(),
             evidence: evidence.unique().collect(),
-            next: explanations().flat_map(|each| &each.next).unique().cloned().collect(),
+            next: steps.unique().sorted_by_key(|step| step.changes_something).collect(),
             example: example.clone(),
             history: FindingHistory {
                 is_in_rules: self.examples.iter().any(|(_, diagnosis)| diagnosis.is_from_rules),
@@ -216,9 +219,9 @@ impl Findings {
             group.examples.push((None, Arc::new(diagnosis)));
         }
         let comparison = Comparison::new(targets);
-        let failed = failures
-            .iter()
-            .filter_map(|((.., subject), group)| Some(comparison.apply(group.finding(subject)?)));
+        let failed = failures.iter().filter_map(|((.., subject), group)| {
+            Some(comparison.apply(group.finding(subject, world)?))
+        });
         let is_slow = |group: &Group| {
             group.count >= RETRIES_FROM && group.count as f64 >= RETRY_SHARE * flows as f64
         };
@@ -228,7 +231,7 @@ impl Findings {
             .map(|(_, retries)| retries)
             .filter(|(group, _)| is_slow(group))
             .filter_map(|(group, subject)| {
-                let finding = group.finding(subject)?;
+                let finding = group.finding(subject, world)?;
                 let summary = format!(
                     "{} of {flows} flows succeeded only on a retry: {}",
                     group.count, finding.summary

@@ -16,10 +16,10 @@ pub use window::Window;
 
 use self::peer_probes::{PathResult, PeerProbes};
 use crate::{
-    flows::Interest,
+    flows::{Interest, PING_IS_NO_TEST},
     judge::{Excuse, Judgement},
     model::{
-        net::{Brief, Time},
+        net::{Brief, Protocol, Time},
         observation::Hook,
         report::{ChangeReport, ClusterReport, FailedSplit, Finding, Outcome, Verdict},
     },
@@ -33,6 +33,7 @@ pub struct Tally {
     /// Every failure that has a cause counts here as in a finding, whatever a window makes of it.
     failed: FailedSplit,
     pending: u64,
+    has_ping_to_vip: bool,
     findings: findings::Findings,
     targets: targets::Targets,
     health: status::Health,
@@ -50,6 +51,7 @@ impl Tally {
             return self.targets.add_control(address, &judgement.report);
         }
         self.flows += count;
+        self.has_ping_to_vip |= judgement.is_virtual && judgement.report.proto == Protocol::Icmp;
         if let Some(node) = &judgement.probed_peer {
             return self.add_peer_probe(node, judgement);
         }
@@ -97,6 +99,7 @@ impl Tally {
         self.flows += other.flows;
         self.failed += other.failed;
         self.pending += other.pending;
+        self.has_ping_to_vip |= other.has_ping_to_vip;
         self.findings.merge(&other.findings);
         self.targets.merge(&other.targets);
         self.health.merge(&other.health);
@@ -182,6 +185,7 @@ impl Tally {
         }));
         not_seen.extend(world.audit.not_seen(world));
         not_seen.extend(self.health.doubts());
+        not_seen.extend(self.has_ping_to_vip.then(|| PING_IS_NO_TEST.into()));
         if self.pending > 0 {
             not_seen.push(format!("{} flows had no outcome yet when the run ended", self.pending));
         }
@@ -191,6 +195,7 @@ impl Tally {
         }
         Verdict {
             node: world.run.node.clone(),
+            time: world.wall_time(world.now),
             status,
             flows: self.flows,
             failed: failed_split.total(),
@@ -210,6 +215,7 @@ impl Tally {
                 .iter()
                 .filter(|change| change.time >= start && world.is_in_view(change.time))
                 .map(|change| ChangeReport {
+                    time: world.wall_time(change.time),
                     at_ns: (change.time - world.run.started).as_nanos() as u64,
                     what: change.text.clone(),
                 })

@@ -191,14 +191,17 @@ impl Window {
         world: &World,
     ) -> Vec<FindingChange> {
         let mut changes = Vec::new();
+        let changed = |change, finding: &Finding| FindingChange {
+            change,
+            finding: Finding { time: world.wall_time(world.now), ..finding.clone() },
+        };
         let mut gone = std::mem::take(&mut self.raised);
         for finding in findings.iter().take(MOST_RAISED) {
             let (key, finding) = (key(finding), finding.clone());
             self.unverified.remove(&key);
             let old = gone.remove(&key);
             if old.is_none() {
-                changes
-                    .push(FindingChange { change: Transition::Raised, finding: finding.clone() });
+                changes.push(changed(Transition::Raised, &finding));
             }
             let recovered = old.is_some_and(|old| {
                 old.recovered && old.finding.history.last >= finding.history.last
@@ -223,7 +226,7 @@ impl Window {
                 && !history.paths.is_empty()
                 && world.now - history.last >= self.length;
             let change = if silent { Transition::Expired } else { Transition::Cleared };
-            changes.push(FindingChange { change, finding: raised.finding.clone() });
+            changes.push(changed(change, &raised.finding));
             if silent && raised.finding.scope == Scope::Node && self.unverified.len() < MOST_RETRIED
             {
                 self.unverified.insert(key, raised);

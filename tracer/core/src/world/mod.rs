@@ -33,12 +33,16 @@ use crate::model::{
     filter::{Ignore, Moment, View},
     host::{CniConfig, Host, HostChange, Link, PodNetwork},
     mode::Mode,
-    net::{IfIndex, Time},
+    net::{IfIndex, Time, WallTime},
     observation::{Counters, Hook, Hooked, Run},
     packet::{Point, Sighting},
     threshold::{Threshold, Thresholds},
 };
-use crate::{audit::Audit, facts::Place, recent::Recent};
+use crate::{
+    audit::Audit,
+    facts::{Entrance, Place},
+    recent::Recent,
+};
 
 /// The longest usual delay between a change and the kernel's notification of it.
 const NOTICE_LAG: Duration = Duration::from_millis(250);
@@ -257,9 +261,11 @@ impl World {
 
     /// The pod that has a namespace, as findings name it.
     pub fn place_of(&self, network: &PodNetwork) -> Place {
+        let node = self.run.node.clone();
+        let entrance = network.path.clone().map(|path| Entrance { node, path });
         match self.pod_of(network) {
-            Some(pod) => Place::Pod(pod.name.clone()),
-            None => Place::PodBehind(self.host.link_name(network.link)),
+            Some(pod) => Place::Pod(pod.name.clone(), entrance),
+            None => Place::PodBehind(self.host.link_name(network.link), entrance),
         }
     }
 
@@ -274,6 +280,10 @@ impl World {
 
     pub fn wall_clock(&self, time: Time) -> Duration {
         Duration::from_nanos(self.run.wall_clock) + (time - self.run.started)
+    }
+
+    pub fn wall_time(&self, time: Time) -> WallTime {
+        WallTime(self.wall_clock(time))
     }
 
     pub fn is_in_view(&self, time: Time) -> bool {

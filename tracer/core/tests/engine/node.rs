@@ -212,6 +212,7 @@ pub fn pod(link: IfIndex, address: [u8; 4]) -> HostItem {
         mac: None,
         mtu: 1500,
         has_guest: false,
+        path: None,
     }))
 }
 

@@ -143,8 +143,10 @@ fn conditions(mut words: &[&str]) -> Vec<Condition> {
             ("-m", [module]) if UNDERSTOOD.contains(module) => continue,
             ("-s", _) => condition(&values, network, Condition::Source),
             ("-d", _) => condition(&values, network, Condition::Destination),
-            // Without `/etc/protocols`, some releases print this one as a number.
-            ("-p", ["132"]) => Condition::Protocol(Some(Protocol::Sctp)),
+            // Without `/etc/protocols`, some releases print numbers.
+            ("-p", [number]) if let Ok(number) = number.parse() => {
+                Condition::Protocol(Protocol::numbered(number))
+            }
             ("-p", [protocol]) => Condition::Protocol(protocol.parse().ok()),
             ("-i", [name]) => Condition::InputInterface(vec![name.replace('+', "*")]),
             ("--sport" | "--sports", _) => condition(&values, ports, Condition::SourcePort),

@@ -1,4 +1,5 @@
-//! One offline page. maud escapes every value, so names from the cluster stay text.
+//! One offline page. maud escapes every value, and control characters are spelled out, so
+//! names from the cluster stay text.
 
 mod drawing;
 mod plots;
@@ -11,7 +12,10 @@ use tracer_core::model::{
     report::{Finding, FlowReport, Outcome, Verdict},
 };
 
-use super::text::{nanos, route};
+use super::{
+    printable,
+    text::{nanos, route},
+};
 
 /// Rows in the table: of failed flows, and of the others.
 const MOST_ROWS: usize = 2500;
@@ -53,7 +57,7 @@ impl Html {
                 }
             }
         };
-        page.into_string() + "\n"
+        page.into_string().lines().map(|line| printable(line) + "\n").collect()
     }
 
     fn node(&self, verdict: &Verdict) -> Markup {
@@ -86,6 +90,7 @@ impl Html {
                     span.dim { "scope " (finding.scope) @if finding.culprit.is_none() { ", flows: " (finding.count) } @if !finding.certain { ", not certain" } }
                 }
                 p { (finding.summary) }
+                dl { dt { "next" } dd { @for step in &finding.next { div { code { (step.line) } } } } }
                 @if let Some(flow) = &finding.example {
                     (drawing::path(flow))
                     @if let Some(working) = self.most_like(flow) { (drawing::path(working)) }
@@ -94,7 +99,6 @@ impl Html {
                     dt { "seen" } dd { (finding.seen) }
                     dt { "expected" } dd { (finding.expected) }
                     dt { "evidence" } dd { @for line in &finding.evidence { div { (line) } } }
-                    dt { "next" } dd { @for command in &finding.next { div { code { (command) } } } }
                 }
             }
         }

@@ -5,6 +5,7 @@ use itertools::Itertools;
 use prometheus::{GaugeVec, Opts, Registry};
 
 use super::listed;
+use crate::output::printable;
 
 pub struct Gauges<const LABELS: usize> {
     gauge: GaugeVec,
@@ -26,6 +27,7 @@ impl<const LABELS: usize> Gauges<LABELS> {
 
     /// Makes these its only series. Values with the same labels are added up.
     pub fn set_sums(&mut self, values: impl Iterator<Item = ([String; LABELS], f64)>) {
+        let values = values.map(|(labels, value)| (labels.map(|it| printable(&it)), value));
         let sums = values.into_grouping_map().sum();
         // Not by resetting them all: a scrape in between would end every alert.
         for labels in self.series.iter().filter(|labels| !sums.contains_key(*labels)) {

@@ -124,7 +124,7 @@ impl Metrics {
     }
 
     pub fn set_node(&self, name: &str) {
-        self.node.with_label_values(&[name]).set(1);
+        self.node.with_label_values(&[super::printable(name)]).set(1);
     }
 
     pub fn set_hooks(&self, attached: &[Hook]) {

@@ -52,6 +52,7 @@ fn detailed_cluster() -> Observation {
         prefers_near: false,
         is_customised: true,
         changed: LastChanges { service: Some(1), endpoints: Some(2) },
+        external_name: None,
     };
     service.endpoints.as_mut().unwrap()[0].details = Some(Box::new(EndpointDetails {
         for_zones: vec!["east".into()],

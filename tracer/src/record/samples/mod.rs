@@ -5,6 +5,7 @@
 
 mod audit;
 mod gate;
+mod targets;
 mod traffic;
 
 use std::{collections::BTreeMap, fmt::Debug, str::FromStr, sync::Arc, time::Duration};
@@ -126,6 +127,7 @@ pub fn cluster() -> ClusterState {
             created: Some(1_600_000_000),
             meshed: flag == 3,
             sandboxed: false,
+            owner: None,
         })
     };
     ClusterState {
@@ -198,6 +200,7 @@ fn host_change() -> Observation {
         mac: Some(MAC),
         mtu: 1400,
         has_guest: true,
+        path: None,
     };
     let address = Address { net: parsed("fd50::11/64"), link: LINK };
     let links = [Role::Pod, Role::Outward, Role::Tunnel, Role::Internal].map(link);
@@ -450,6 +453,7 @@ pub fn observations() -> Vec<Observation> {
         audit::observations(),
         traffic::observations(),
         gate::observations(),
+        targets::observations(),
     ]
     .concat()
 }

@@ -90,6 +90,20 @@ stored! { cluster:
         created: Option<u64>,
         meshed: bool,
         sandboxed: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        owner: Option<Box<Owner>>,
+    }
+
+    struct Owner {
+        kind: OwnerKind,
+        name: Name,
+    }
+
+    enum OwnerKind {
+        Deployment,
+        DaemonSet,
+        StatefulSet,
+        Node,
     }
 
     struct Node {
@@ -138,6 +152,8 @@ stored! { service:
         prefers_near: bool,
         is_customised: bool,
         changed: LastChanges,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        external_name: Option<String>,
     }
 
     #[derive(Default, PartialEq)]

@@ -84,6 +84,8 @@ stored! { host:
         mac: Option<Mac>,
         mtu: u32,
         has_guest: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        path: Option<String>,
     }
 
     enum CniConfig {

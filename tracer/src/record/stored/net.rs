@@ -47,6 +47,7 @@ stored! { net:
         Tcp,
         Udp,
         Sctp,
+        Icmp,
     }
 
     enum Family {

@@ -8,7 +8,7 @@ use tracer_core::model::{cause, filter, mode, observation};
 
 use super::{
     Stored,
-    cluster::{Name, Selector},
+    cluster::{Name, Owner, Selector},
     net::{NetnsId, Protocol, Time},
 };
 
@@ -87,11 +87,13 @@ stored! { filter:
         Host,
         External,
         Netns(netns: NetnsId),
+        Workload(owner: Owner),
     }
 
     enum Destination {
         Service(name: Name, port: Option<String>),
         Network(net: IpNet, port: Option<u16>),
+        Networks(nets: Vec<IpNet>, port: Option<u16>),
     }
 
     struct Ignore {

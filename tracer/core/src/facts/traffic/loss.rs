@@ -3,11 +3,12 @@
 use std::{net::IpAddr, time::Duration};
 
 use crate::{
-    facts::{Explanation, Facts, NamedAddress, some_of},
+    facts::{Command, Explanation, Facts, NamedAddress, some_of},
     model::{
         cause::Cause,
         net::Brief,
         query::LinkCounts,
+        text::quoted,
         traffic_report::{Ratio, Remote},
     },
 };
@@ -103,9 +104,9 @@ impl Facts for PacketLoss {
             uplinks.iter().max_by_key(|uplink| uplink.latest.sent).map(|uplink| &uplink.name);
         let on_peer = match &lossy[..] {
             [(Remote::Node(peer), _)] => {
-                Some(format!("viptrace trace --duration 30s  # on {peer}, for drops there"))
+                Some(Command::on(peer, "viptrace trace --duration 30s").note("for drops there"))
             }
-            [_] => self.address.map(|ip| format!("ping -c 200 -i 0.05 -q {ip}  # on {node}")),
+            [_] => self.address.map(|ip| Command::on(node, format!("ping -c 200 -i 0.05 -q {ip}"))),
             _ => None,
         };
         Explanation::new(
@@ -121,9 +122,12 @@ impl Facts for PacketLoss {
         .evidence(counters.map(Uplink::describe))
         .evidence(times)
         .next(on_peer)
-        .next(format!(
-            "ip -s -s link show{}  # on {node}",
-            link.map(|it| format!(" dev {it}")).unwrap_or_default()
+        .next(Command::on(
+            node,
+            format!(
+                "ip -s -s link show{}",
+                link.map(|it| format!(" dev {}", quoted(it))).unwrap_or_default()
+            ),
         ))
     }
 }

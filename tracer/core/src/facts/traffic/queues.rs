@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use crate::{
-    facts::{Explanation, Facts, Place, some_of},
+    facts::{Command, Explanation, Facts, Place, some_of},
     model::{
         cause::Cause,
         net::{Brief, Tuple},
         query::Qdisc,
+        text::quoted,
         traffic_report::Ratio,
     },
 };
@@ -59,6 +60,6 @@ impl Facts for QueueDelay {
             format!("these {wait} are the network's, on this node, and not the server's"),
         ])
         .evidence(state)
-        .next(format!("tc -s qdisc show dev {link}  # on {node}"))
+        .next(Command::on(node, format!("tc -s qdisc show dev {}", quoted(link))))
     }
 }

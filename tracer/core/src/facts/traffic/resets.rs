@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use itertools::Itertools;
 
 use crate::{
-    facts::{Explanation, Facts, NamedAddress, Subject},
+    facts::{Command, Explanation, Facts, NamedAddress, Subject, command::capture},
     model::{cause::Cause, net::Brief, traffic::ResetSender, traffic_report::Ratio},
 };
 
@@ -72,17 +72,18 @@ impl Facts for ConnectionReset {
                 others.part, others.whole
             )
         });
-        let resets = format!(
-            "tcpdump -nv -i any 'tcp[tcpflags] & tcp-rst != 0 and port {}'",
-            backend.address.port()
-        );
+        // libpcap finds TCP's flags only in IPv4.
+        let flags = if backend.address.is_ipv4() { "tcp[13]" } else { "ip6[53]" };
+        let resets = capture(format!("{flags} & 4 > 0 and tcp port {}", backend.address.port()));
         let next = match (by, &backend.pod, &self.backends_node) {
-            (ResetSender::Node, ..) => format!(
-                "nft list ruleset | grep -i reject; iptables-save | grep REJECT  # on {node}"
-            ),
-            (ResetSender::Backend, Some(pod), _) => format!("kubectl logs {}", pod.as_arguments()),
-            (_, _, Some(theirs)) => format!("{resets}  # on {theirs}"),
-            (_, _, None) => format!("{resets}  # on {}", backend.address.ip()),
+            (ResetSender::Node, ..) => {
+                Command::on(node, "nft list ruleset | grep -i reject; iptables-save | grep REJECT")
+            }
+            (ResetSender::Backend, Some(pod), _) => {
+                Command::kubectl(format!("logs {}", pod.as_arguments()))
+            }
+            (_, _, Some(theirs)) => Command::on(theirs, resets),
+            (_, _, None) => Command::on(backend.address.ip(), resets),
         };
         Explanation::new(
             format!("{} resets {reset} of the requests to {backend} of {subject}", who(by)),

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    facts::{Explanation, Facts, NamedAddress, Subject},
+    facts::{Command, Explanation, Facts, NamedAddress, Subject},
     model::{cause::Cause, net::Brief},
 };
 
@@ -59,11 +59,14 @@ impl Facts for BackendSlow {
             format!("about {}, as the Service's {others} other {plural}", Brief(self.usual)),
         )
         .evidence(given_up)
-        .evidence([format!("{retransmissions} segments to it were sent again; an exchange with a lost segment is not counted")])
-        .next(backend.pod.as_ref().map(|pod| format!("kubectl logs {}", pod.as_arguments())))
+        .evidence([match retransmissions {
+0 => "no segment to it was sent again".into(),
+_ => format!("{retransmissions} segments to it were sent again; an exchange with a lost segment is not counted"),
+}])
+        .next(backend.pod.as_ref().map(|pod| Command::kubectl(format!("logs {}", pod.as_arguments()))))
         .next(match &backend.pod {
-            Some(pod) => format!("kubectl describe pod {}", pod.as_arguments()),
-            None => format!("ss -tn 'sport = :{}'  # on {}", backend.address.port(), backend.address.ip()),
+            Some(pod) => Command::kubectl(format!("describe pod {}", pod.as_arguments())),
+            None => Command::on(backend.address.ip(), format!("ss -tn 'sport = :{}'", backend.address.port())),
         })
     }
 }

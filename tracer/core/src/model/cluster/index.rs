@@ -224,11 +224,26 @@ impl Cluster {
             let port = service.port(proto, dst.port()).cloned();
             return Target::Service { service: service.clone(), port, by: FrontendKind::ClusterIp };
         }
+        if proto == Protocol::Icmp
+            && let Some(service) =
+                self.balanced_at(dst.ip()).filter(|_| self.node_of(dst.ip()).is_none())
+        {
+            return Target::Service {
+                service: service.clone(),
+                port: None,
+                by: FrontendKind::LoadBalancer,
+            };
+        }
         let at = (proto, dst.ip(), dst.port());
         let first = Shared { at, service: Name::default(), port: 0, by: FrontendKind::ClusterIp };
         let sharing = || self.by_socket.range(&first..).take_while(|shared| shared.at == at);
         let chosen = preferred.and_then(|name| sharing().find(|shared| shared.service == *name));
-        let shared = chosen.or_else(|| sharing().next());
+        // A client that goes straight to an endpoint most likely has it from a headless Service.
+        let is_headless = |shared: &&Shared| {
+            shared.by == FrontendKind::Endpoint
+                && self.by_name.get(&shared.service).is_some_and(|service| service.is_headless())
+        };
+        let shared = chosen.or_else(|| sharing().find(is_headless)).or_else(|| sharing().next());
         // Not every proxy serves NodePorts on loopback.
         let on_node = || !dst.ip().is_loopback() && host.owns(dst.ip());
         let node_port = || {
@@ -253,7 +268,12 @@ impl Cluster {
         }
     }
 
-    pub fn pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
+    /// The Service that has this load-balancer address. It looks at all Services.
+    fn balanced_at(&self, ip: IpAddr) -> Option<&Arc<Service>> {
+        self.services().find(|service| service.load_balancer_ips.contains(&ip))
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Arc<Pod>> + Clone {
         self.state.pods.iter().flatten()
     }
 

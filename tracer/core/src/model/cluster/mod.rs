@@ -90,6 +90,48 @@ pub struct Pod {
     pub meshed: bool,
     /// It runs in a virtual machine or a sandbox, with a network stack of its own.
     pub sandboxed: bool,
+    pub owner: Option<Box<Owner>>,
+}
+
+impl Pod {
+    /// Whether the kubelet runs it from a file, so that its Pod object only mirrors it.
+    pub fn is_static(&self) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.kind == OwnerKind::Node)
+    }
+}
+
+/// What keeps a pod running. It is named in its pod's namespace.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Owner {
+    pub kind: OwnerKind,
+    pub name: Name,
+}
+
+/// It prints as `kubectl` abbreviates it, and is read from any of `kubectl`'s spellings.
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString)]
+pub enum OwnerKind {
+    #[strum(to_string = "deploy", serialize = "deployment", serialize = "deployments")]
+    Deployment,
+    #[strum(to_string = "ds", serialize = "daemonset", serialize = "daemonsets")]
+    DaemonSet,
+    #[strum(to_string = "sts", serialize = "statefulset", serialize = "statefulsets")]
+    StatefulSet,
+    #[strum(to_string = "node")]
+    Node,
+}
+
+impl OwnerKind {
+    /// Returns the owner's kind and name, from those in one of a pod's `ownerReferences`.
+    pub fn of_reference<'a>(kind: &str, name: &'a str) -> Option<(Self, &'a str)> {
+        Some(match kind {
+            // A Deployment names each of its ReplicaSets after itself and a hash.
+            "ReplicaSet" => (Self::Deployment, name.rsplit_once('-')?.0),
+            "DaemonSet" => (Self::DaemonSet, name),
+            "StatefulSet" => (Self::StatefulSet, name),
+            "Node" => (Self::Node, name),
+            _ => return None,
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

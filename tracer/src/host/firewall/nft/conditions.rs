@@ -189,10 +189,7 @@ fn protocol(values: &[&Expr]) -> Option<Condition> {
     let protocol = match values {
         [Expression::String(name)] if name != "*" => name.parse().ok(),
         // nft prints numbers on a node without /etc/protocols.
-        [Expression::Number(6)] => Some(Protocol::Tcp),
-        [Expression::Number(17)] => Some(Protocol::Udp),
-        [Expression::Number(132)] => Some(Protocol::Sctp),
-        [Expression::Number(_)] => None,
+        [Expression::Number(number)] => Protocol::numbered(*number),
         _ => return None,
     };
     Some(Condition::Protocol(protocol))
