@@ -142,7 +142,8 @@ fn every_suggested_command_is_whole_shell_and_those_that_change_something_say_so
             );
         }
         let parsed = Command::new("sh").args(["-nc", &lines.join("\n")]).status().unwrap();
-        assert!(parsed.success() && !lines.is_empty(), "{}: {lines:#?}", replay.name());
+        assert!(parsed.success(), "{}: {lines:#?}", replay.name());
+        assert!(lines.len() >= replay.findings().count(), "{}: {lines:#?}", replay.name());
     }
 }
 
