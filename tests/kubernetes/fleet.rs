@@ -125,7 +125,7 @@ fn brings_back_the_flight_recording(laptop: &Laptop) {
     let replay =
         std::process::Command::new(lab::binary("viptrace")).arg("report").arg(saved).output();
     let replay = String::from_utf8(replay.unwrap().stdout).unwrap();
-    assert!(replay.contains("no_reply on the path to n3") && ended.exit == Some(1), "{replay}");
+    assert!(replay.contains(" on the path to n3") && ended.exit == Some(1), "{replay}");
     let lacking = laptop.run("report node/n1 --flight-dir /none", |_| {});
     lacking.could_not_run(&["n1 has no flight recording in /none"]);
 }

@@ -1,6 +1,6 @@
 //! The manual's commands, and the `kubectl` lines that findings suggest, on a real cluster.
 
-use std::{fs, path::PathBuf, process::Output};
+use std::{collections::BTreeSet, fs, path::PathBuf, process::Output};
 
 use lab::{
     Run, Vip, binary,
@@ -20,7 +20,7 @@ fn commands() -> Vec<String> {
     let pages = fs::read_dir(ControlPlane::source("docs")).unwrap().map(|it| it.unwrap().path());
     let pages = pages.filter(|page| page.extension().is_some_and(|it| it == "md"));
     let mut lines = Vec::new();
-    for page in pages.chain([ControlPlane::source("README.md").into()]) {
+    for page in BTreeSet::from_iter(pages).into_iter().chain([ControlPlane::source("README.md").into()]) {
         let text = fs::read_to_string(page).unwrap().replace("\\\n", "");
         let blocks = text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
         lines.extend(
@@ -30,6 +30,8 @@ fn commands() -> Vec<String> {
         );
     }
     lines.retain(|line| !NOT_RUN.split('|').any(|start| line.starts_with(start)));
+    let mut seen = BTreeSet::new();
+    lines.retain(|line| seen.insert(line.clone()));
     lines
 }
 
@@ -115,8 +117,8 @@ impl<'a> Reader<'a> {
         words.join(" ")
     }
 
-    #[track_caller]
-    fn follow(&self, written: &str) {
+    /// Runs a line of the manual, and returns what went wrong.
+    fn trouble_with(&self, written: &str) -> Option<String> {
         let line = self.adapt(written);
         let (exit, errors) = if let Some(arguments) = line.strip_prefix("kubectl viptrace ") {
             let mut arguments =
@@ -134,30 +136,26 @@ impl<'a> Reader<'a> {
                     line.replace("upgrade", "template").replace("--reuse-values", "")
                 }
                 Some("helm") => line + " --dry-run=client",
+                // No kubelet is there to finish a deletion.
+                _ if line.starts_with("kubectl delete") => line + " --wait=false",
                 _ => line.replace("kubectl apply", "kubectl apply --dry-run=client"),
             };
             let output = self.shell(&line);
             (output.status.code(), String::from_utf8_lossy(&output.stderr).into())
         };
         let may_lack_evidence = written.contains("viptrace ") && !written.starts_with("helm");
-        assert!(
-            exit == Some(0) || (may_lack_evidence && exit == Some(3)),
-            "{written}: {exit:?}\n{errors}"
-        );
+        let ran = exit == Some(0) || (may_lack_evidence && exit == Some(3));
+        (!ran).then(|| format!("{written}: {exit:?}\n{errors}"))
     }
 }
 
 #[test]
 fn the_manuals_commands_run() {
     let (cluster, _workload) = Kubernetes::start("iptables", 2);
-    let (reader, mut done) = (Reader::new(&cluster), Vec::new());
-    for line in commands() {
-        if !done.contains(&line) {
-            reader.follow(&line);
-            done.push(line);
-        }
-    }
-    assert!(done.len() > 30, "{done:#?}");
+    let (reader, lines) = (Reader::new(&cluster), commands());
+    assert!(lines.len() > 30, "{lines:#?}");
+    let troubles = Vec::from_iter(lines.iter().filter_map(|line| reader.trouble_with(line)));
+    assert!(troubles.is_empty(), "{}", troubles.join("\n"));
 }
 
 #[test]

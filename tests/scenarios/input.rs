@@ -156,6 +156,7 @@ fn a_folder_of_cluster_files_reads_as_one() {
         ["check --cluster saved --state-dir state", "check"].map(|it| lab.run(&lab.n1, it));
     assert_eq!((saved.status(), &saved.verdict["flows"]), ("healthy", &clean.verdict["flows"]));
     assert_eq!(lab.run(&lab.n1, "check --no-cluster --state-dir state").status(), "healthy");
+    fs::remove_file(lab.file("saved/notes.md")).unwrap();
     fs::write(lab.file("saved/pods.json"), "{").unwrap();
     assert_refused(
         &mut lab.viptrace(&lab.n1, "check --cluster saved"),

@@ -66,6 +66,17 @@ fn a_pod_pins_the_wrong_gateway_mac() {
 }
 
 #[test]
+fn a_pod_with_no_address_yet_is_not_named_for_a_flooded_frame() {
+    let lab = Lab::new();
+    lab.client.ip("address flush dev eth0 scope global");
+    lab.n1.sh_both(
+        "$ip neigh replace $(pick 10.244.1.3 fd44:1::3) lladdr 02:00:00:00:09:08 dev cni0",
+    );
+    let trace = lab.trace(&lab.n1);
+    trace.finds(lab.call(&lab.n1, &LOCAL.both(), ""), "wrong_mac", &["frames for pod shop/web1"]);
+}
+
+#[test]
 fn a_pod_calls_itself_with_hairpin_off() {
     let lab = Lab::new();
     let trace = lab.trace(&lab.n1);

@@ -120,6 +120,7 @@ fn a_pods_own_state_is_shown_from_the_node() {
     Steps::of(&lab, &lab.n1, "firewall_drop", || lab.call(&lab.client, &LOCAL.v4(), ""))
         .show(&["mine"]);
 
+    lab.n1.set("bridge/bridge-nf-call-iptables=0");
     lab.client.ip("neigh replace 10.244.1.1 dev eth0 lladdr 02:00:00:00:00:99");
     Steps::of(&lab, &lab.n1, "wrong_mac", || lab.call(&lab.client, &API.v4(), ""))
         .show(&["02:00:00:00:00:99 PERMANENT"]);

@@ -28,6 +28,18 @@ fn of_peers(run: &Run) -> Vec<Value> {
     named.map(|finding| json!([finding["peer"], finding["cause"], finding["scope"]])).collect()
 }
 
+/// Returns a `check` in which this Service has no port to probe, so only probes of peers go to its endpoints.
+fn check_without_probing(lab: &Lab, service: &str) -> String {
+    let mut objects = lab.objects();
+    for object in &mut objects {
+        if object["kind"] == "Service" && object["metadata"]["name"] == service {
+            object["spec"]["ports"] = json!([]);
+        }
+    }
+    std::fs::write(lab.file("peers.json"), json!(objects).to_string()).unwrap();
+    "check --peers --no-audit --cluster peers.json".into()
+}
+
 #[test]
 fn a_peer_that_does_not_answer_is_named() {
     let (lab, n3, _web3) = three_nodes();
@@ -47,9 +59,8 @@ fn a_peer_that_does_not_answer_is_named() {
 #[test]
 fn a_peer_that_is_down_is_not_this_nodes_fault() {
     let (lab, n3, _web3) = three_nodes();
-    lab.edit(THIRD, |it| it.spec = json!({"clusterIP": "None", "clusterIPs": ["None"]}));
     n3.ip("link set eth0 down");
-    let run = lab.run(&lab.n1, "check --peers --no-audit");
+    let run = lab.run(&lab.n1, &check_without_probing(&lab, "third"));
     run.expect_end("healthy", 1);
     assert_eq!(of_peers(&run), [json!(["n3", "neighbor_failed", "network"])]);
 }
@@ -151,17 +162,7 @@ fn the_probed_node_blames_no_service_for_a_peers_probes_and_names_its_own_fault(
     let lab = Lab::new();
     // A port that a Service declares, and that nothing serves or calls.
     lab.edit(lab::WEB, |web| web.target_port = 8081);
-    let check = "check --peers --no-audit --cluster peers.json";
-    let only_endpoints = |mut object: Value| {
-        if object["kind"] == "Service" && object["metadata"]["name"] == "web" {
-            object["spec"]["clusterIPs"] = json!(["None"]);
-            object["spec"]["clusterIP"] = "None".into();
-        }
-        object
-    };
-    let objects = Vec::from_iter(lab.objects().into_iter().map(only_endpoints));
-    std::fs::write(lab.file("peers.json"), json!({"kind": "List", "items": objects}).to_string())
-        .unwrap();
+    let check = &check_without_probing(&lab, "web");
     let trace = lab.trace(&lab.n2);
     assert_eq!(peers(&lab.run(&lab.n1, check))["n2"], true);
     let run = trace.stop();

@@ -149,7 +149,8 @@ fn a_server_that_closes_an_idle_connection_just_as_it_is_used() {
             pause(300);
             return Ok(());
         }
-        talk.0.peek(&mut [0]).map(drop)
+        // The last is held up, as by a CPU quota.
+        talk.0.peek(&mut [0]).map(|_| pause(35 * at as u64))
     };
     let run = stays_quiet(serve, |mut talk| {
         talk.ask(1).map(|()| pause(600))?;

@@ -14,6 +14,8 @@ const DELAYED_ACK_NS: u64 = 250 * MILLISECOND_NS;
 const STREAM_PAUSE: Micros = 400_000;
 /// The pause after which a server may be closing a kept connection as idle.
 const IDLE: Micros = 100_000;
+/// The time that such a server may take to close. A CPU quota can hold it up for two periods of 100 ms.
+const CLOSING_NS: u64 = 250 * MILLISECOND_NS;
 
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes)]
@@ -201,7 +203,7 @@ impl Exchange {
         let crossed_request = acked == Some(self.request_seq);
         // The server's kernel may acknowledge a request that the server then closes on, unread.
         let waited = around.nanoseconds().wrapping_sub(self.asked_at);
-        let is_prompt = self.ack_ns == 0 || waited < report.handshake_ns + QUICK_NS;
+        let is_prompt = self.ack_ns == 0 || waited < report.handshake_ns + CLOSING_NS;
         let closes_idle = self.follows_pause != 0 && is_prompt;
         let is_usual_end = match self.was_used {
             // A sink reads to the end, and never answers.

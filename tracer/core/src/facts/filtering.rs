@@ -182,7 +182,9 @@ impl Facts for BpfDrop {
             (hook.to_string(), flow.on_node("bpftool cgroup tree"))
         } else {
             let link = link.clone().unwrap_or_else(|| drop.place.to_string());
-            (format!("{hook} on {link}"), drop.place.run("bpftool net show"))
+            // An older bpftool leaves tcx out of its first list.
+            let list = "bpftool net show; bpftool prog show | grep -wE 'sched_cls|xdp'";
+            (format!("{hook} on {link}"), drop.place.run(list))
         };
         Explanation::new(
             format!("another program drops flows to {} at {place}", flow.subject),

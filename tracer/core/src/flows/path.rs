@@ -66,9 +66,12 @@ impl Hop {
         // A guest's addresses are not its pod's, so only a bridge port can have a flooded copy.
         let bridged =
             pod.and_then(|pod| world.host.links.get(&pod.link)).is_some_and(|l| l.master.is_some());
+        // A pod that is starting has no address yet, and refuses the copies that it gets.
+        let is_refused = dropped == Some(DropKind::OtherHost);
         let flooded = bridged
             && pod.is_some_and(|pod| {
-                !pod.has_guest && !pod.addresses.is_empty() && !pod.addresses.contains(&dst)
+                let is_known = is_refused || !pod.addresses.is_empty();
+                !pod.has_guest && is_known && !pod.addresses.contains(&dst)
             });
         // What a pod sends is not addressed to it either, and is no copy.
         let came_into_pod = pod_netns.is_some() && seen.arrived_by.is_some();

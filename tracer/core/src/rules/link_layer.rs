@@ -57,7 +57,10 @@ pub fn wrong_mac(case: &Case<'_>) -> RuleResult {
 fn refused_frame(case: &Case<'_>, path: &Path) -> Option<MisaddressedFrame> {
     let loss = case.loss().filter(|loss| loss.kind == DropKind::OtherHost)?;
     let sent_to = path.hops().next_back().unwrap_or(loss.hop).seen.frame?.dst;
+    let dst = loss.hop.tuple().dst.ip();
     let (receiver, receiver_mac) = match (case.world.host.pod_in(loss.netns), &loss.hop.link) {
+        // A pod that was not yet known when it got a flooded copy.
+        (Some(pod), _) if !pod.has_guest && !pod.addresses.contains(&dst) => return None,
         (Some(pod), _) => (Receiver::Pod(case.place(loss.netns)), pod.mac?),
         (None, Some(link)) => (Receiver::Link(link.name.clone()), link.mac?),
         (None, None) => return None,
