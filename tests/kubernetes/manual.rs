@@ -20,7 +20,9 @@ fn commands() -> Vec<String> {
     let pages = fs::read_dir(ControlPlane::source("docs")).unwrap().map(|it| it.unwrap().path());
     let pages = pages.filter(|page| page.extension().is_some_and(|it| it == "md"));
     let mut lines = Vec::new();
-    for page in BTreeSet::from_iter(pages).into_iter().chain([ControlPlane::source("README.md").into()]) {
+    for page in
+        BTreeSet::from_iter(pages).into_iter().chain([ControlPlane::source("README.md").into()])
+    {
         let text = fs::read_to_string(page).unwrap().replace("\\\n", "");
         let blocks = text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
         lines.extend(

@@ -164,12 +164,11 @@ impl Fleet {
             let word = format!("{:<8}", word.to_uppercase());
             let shown = rows.iter().filter(is_shown).take(ROWS).collect_vec();
             for Row { node, since_s, summary, .. } in &shown {
-                let lasted =
-                    match since_s {
-                        None => "-".into(),
-                        Some(seconds @ ..10) => format!("{seconds} s"),
-                        Some(seconds) => Brief(Duration::from_secs(*seconds)).to_string(),
-                    };
+                let lasted = match since_s {
+                    None => "-".into(),
+                    Some(seconds @ ..10) => format!("{seconds} s"),
+                    Some(seconds) => Brief(Duration::from_secs(*seconds)).to_string(),
+                };
                 page.last_line(style, &word, &format!("{node:<width$}  {lasted:<7}  {summary}"));
             }
             match (shown.len(), rows.len() - shown.len()) {
