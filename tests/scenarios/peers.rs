@@ -28,12 +28,13 @@ fn of_peers(run: &Run) -> Vec<Value> {
     named.map(|finding| json!([finding["peer"], finding["cause"], finding["scope"]])).collect()
 }
 
-/// Returns a `check` in which this Service has no port to probe, so only probes of peers go to its endpoints.
+/// Returns a `check` in which this Service is another proxy's, so only probes of peers go to its endpoints.
 fn check_without_probing(lab: &Lab, service: &str) -> String {
     let mut objects = lab.objects();
     for object in &mut objects {
         if object["kind"] == "Service" && object["metadata"]["name"] == service {
-            object["spec"]["ports"] = json!([]);
+            object["metadata"]["labels"]["service.kubernetes.io/service-proxy-name"] =
+                "other".into();
         }
     }
     std::fs::write(lab.file("peers.json"), json!(objects).to_string()).unwrap();
