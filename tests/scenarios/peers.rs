@@ -67,6 +67,16 @@ fn a_peer_that_is_down_is_not_this_nodes_fault() {
 }
 
 #[test]
+fn a_packet_that_waits_behind_the_tunnel_for_a_peers_mac_was_not_sent() {
+    let (lab, n3, _web3) = three_nodes();
+    n3.ip("link set eth0 down");
+    lab.n1.sh("echo 30000 > /proc/sys/net/ipv4/neigh/eth0/retrans_time_ms");
+    let run = lab.run(&lab.n1, &check_without_probing(&lab, "third"));
+    assert_eq!(of_peers(&run), [json!(["n3", "neighbor_failed", "network"])]);
+    assert_eq!(run.findings()[0]["seen"], "the packet for 192.168.50.13 never left");
+}
+
+#[test]
 fn a_path_that_this_node_breaks_is_its_own_fault() {
     let (lab, _n3, _web3) = three_nodes();
     lab.n1.sh("bridge fdb del 02:00:00:00:01:03 dev flannel.1");

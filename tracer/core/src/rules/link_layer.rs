@@ -1,5 +1,7 @@
 //! Frames that find no neighbour, carry the wrong MAC, or may not go back out of their port.
 
+use std::net::IpAddr;
+
 use super::{
     Case, RuleResult,
     case::{Loss, OrSkip, require},
@@ -89,6 +91,20 @@ fn lost_on_bridge(case: &Case<'_>, path: &Path) -> Option<MisaddressedFrame> {
 }
 
 pub fn neighbor_failed(case: &Case<'_>) -> RuleResult {
+    silent_neighbor(case, None)
+}
+
+/// Explains a packet that was last seen entering a tunnel device. Its outer packet, which goes to the
+/// destination's node, passes no hook while it waits for a neighbour.
+pub fn neighbor_failed_behind_tunnel(case: &Case<'_>) -> RuleResult {
+    let exit = case.furthest().and_then(Path::exit);
+    let exit = exit.filter(|hop| hop.role() == Some(Role::Tunnel)).or_skip()?;
+    let node = case.node_of(exit.tuple().dst.ip()).and_then(|name| case.world.cluster.node(name));
+    silent_neighbor(case, Some(*node.and_then(|node| node.addresses.first()).or_skip()?))
+}
+
+/// `unseen_outer` is the destination of an outer packet that no hook has seen.
+fn silent_neighbor(case: &Case<'_>, unseen_outer: Option<IpAddr>) -> RuleResult {
     let path = case.furthest().or_skip()?;
     let loss = case.loss();
     // Without a drop, the packet may still be waiting in the neighbour's queue.
@@ -100,8 +116,8 @@ pub fn neighbor_failed(case: &Case<'_>) -> RuleResult {
     require(gave_up || waits)?;
     let last = loss.map_or(path.last(), |loss| loss.hop);
     let netns = last.dropped_in().unwrap_or(case.node_netns());
-    let (dst, route) = match last.seen.packet.tunnel {
-        Some(tunnel) => (tunnel.dst, case.route_from(netns, tunnel.dst)?),
+    let (dst, route) = match last.seen.packet.tunnel.map(|tunnel| tunnel.dst).or(unseen_outer) {
+        Some(outer) => (outer, case.route_from(netns, outer)?),
         None => (last.tuple().dst.ip(), case.route_of(path)?),
     };
     let route = route.and_then(|route| route.as_ref().ok());
