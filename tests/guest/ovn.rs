@@ -162,7 +162,7 @@ fn the_incident_a_switch_lacks_the_api_load_balancer() {
             "leave by eth0 for the default gateway 192.168.50.1",
             "it left source-translated, as 192.168.50.113",
             "other Services that work here: shop/web",
-            "ovn-nbctl ls-lb-list n3  # where the northbound database is",
+            "ovn-nbctl ls-lb-list n3  # on n3, or wherever the northbound database is",
         ],
     );
     run.expect_end("broken", 1);
