@@ -69,11 +69,12 @@ fn raises_nothing_against_a_node_and_leaves_nothing_behind() {
             monitor.metric(r#"viptrace_flows_total{cause="",outcome="delivered"}"#)
                 > Some(PODS as f64)
         );
+        // It remembers the last minutes' pods and flows, which takes about 10 MiB.
         let is_back = || {
             let now = monitor.resources();
             now.attachments == before.attachments
                 && now.descriptors <= before.descriptors
-                && now.resident_kib < before.resident_kib + (8 << 10)
+                && now.resident_kib < before.resident_kib + (16 << 10)
         };
         assert!(
             before.attachments > 0 && holds_soon(is_back),

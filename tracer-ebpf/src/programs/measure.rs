@@ -50,22 +50,44 @@ fn read_options(skb: &Skb<'_>, segment: &Segment, options: &mut Options) {
 /// Measures the packet if it is a TCP segment. Returns whether it is one without SYN, FIN or RST.
 #[inline(always)]
 pub fn on_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) -> bool {
+    let mut id = 0;
+    match glance(ctx, hook, ethernet, start, &mut id) {
+        Glanced::AtRest => true,
+        Glanced::NotTcp => false,
+        Glanced::ToRead => read_and_measure(ctx, hook, ethernet, start, hidden(id)),
+    }
+}
+
+/// What a first look at a packet leaves to do.
+enum Glanced {
+    /// A segment of a sampled connection between its turns.
+    AtRest,
+    NotTcp,
+    ToRead,
+}
+
+/// Sets `id` if the segment has one. Inlined, it would add its frame to the deepest calls, which leave
+/// the program itself only 32 bytes of stack on older kernels.
+#[inline(never)]
+fn glance(ctx: &TcContext, hook: u32, ethernet: bool, start: u32, id: &mut u64) -> Glanced {
     let glance = match start {
         0 => segment::glance(&LinearData::of(ctx), ethernet, &setting!(tunnel_ports)),
         _ => Err(Found::TooShort),
     };
-    let id = match glance {
+    match glance {
         Ok(segment) if setting!(samples) != 0 && rests::covers(&segment) => {
             if hook == hook::TC_EGRESS && field!(ctx.skb.skb, len) > segment.payload_at {
                 queues::on_egress(ctx, key::segment(segment.seq));
             }
-            return true;
+            Glanced::AtRest
         }
-        Ok(segment) => segment.id,
-        Err(Found::Other) => return false,
-        Err(_) => 0,
-    };
-    read_and_measure(ctx, hook, ethernet, start, hidden(id))
+        Ok(segment) => {
+            *id = segment.id;
+            Glanced::ToRead
+        }
+        Err(Found::Other) => Glanced::NotTcp,
+        Err(_) => Glanced::ToRead,
+    }
 }
 
 /// `id` is that of the segment's [`segment::Glance`], or zero.
