@@ -21,10 +21,11 @@ const FAILED: &str = "some tests failed; their names and output are above";
 
 /// Each guest, and what it runs unless it is to run everything.
 const GUESTS: [(Machine, &[&str]); 3] = [
-    (Machine::of(Kernel::Linux5_10), &["a_forward_policy_of_drop", "missing_api_rule"]),
+    // With a tunnel that has no link header, the oldest verifier sees all four tc programs.
+    (Machine::of(Kernel::Linux5_10), &["a_forward_policy_of_drop", "tunnels::ipip_as_calico"]),
     (
         Machine::with_nic(Kernel::Linux6_1, Nic::Vmxnet3),
-        &["ovn::the_incident", "missing_api_rule", "trace_and_monitor_share_clsact"],
+        &["ovn::the_incident", "another_services_missing_rule", "trace_and_monitor_share_clsact"],
     ),
     (
         Machine::with_nic(Kernel::Linux6_12, Nic::VirtioNet),
