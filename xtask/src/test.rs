@@ -66,7 +66,13 @@ pub fn packages(sh: &Shell, dist: &Dist, filter: Option<&str>) -> Result<()> {
     let _dist = sh.push_env("LAB_DIST", &packages);
     // `version` has Cargo build viptrace itself, which the lab looks for.
     let suites = "--test packages --test released --test version";
-    cargo_test(sh).args(suites.split(' ')).arg("--").args(filter).run()?;
+    let mut tests = cargo_test(sh).args(suites.split(' ')).arg("--").args(filter);
+    if !dist.is_for_both() {
+        let name = "one_archive_has_a_program_for_each_architecture";
+        eprintln!("Skipping {name}: --native builds only one");
+        tests = tests.args(["--skip", name]);
+    }
+    tests.run()?;
     if dist.is_for_both() && "arm64".contains(filter.unwrap_or_default()) {
         arm64::run(sh, &packages)?;
     }
