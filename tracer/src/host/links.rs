@@ -28,6 +28,8 @@ pub struct RawLink {
     pub link: Link,
     /// For one end of a pair, the other end's namespace and its index there.
     pub peer: Option<(Nsid, IfIndex)>,
+    /// The interface of this namespace that it sends through, as a VLAN does.
+    pub parent: Option<IfIndex>,
 }
 
 fn messages(netlink: &Netlink) -> io::Result<Vec<LinkMessage>> {
@@ -76,10 +78,8 @@ fn raw_link(message: &LinkMessage) -> RawLink {
         hairpin: port.and_then(|port| attribute!(port, InfoBridgePort::HairpinMode(on) => *on)),
     };
     let nsid = attribute!(list, LinkAttribute::LinkNetNsId(nsid) => Nsid(*nsid));
-    RawLink {
-        link,
-        peer: nsid.zip(attribute!(list, LinkAttribute::Link(index) => IfIndex(*index))),
-    }
+    let linked = attribute!(list, LinkAttribute::Link(index) => IfIndex(*index));
+    RawLink { link, peer: nsid.zip(linked), parent: linked.filter(|_| nsid.is_none()) }
 }
 
 pub fn mac(bytes: &[u8]) -> Option<Mac> {

@@ -38,8 +38,15 @@ impl NodeNetwork<'_> {
 
     fn leads_out(&self, raw: &RawLink, peer: Option<&Peer>) -> bool {
         let link = &raw.link;
-        let own = || self.addresses.iter().filter(|address| address.link == link.index);
-        let routes = || self.routes.iter().filter(|route| route.link == Some(link.index));
+        // The addresses and routes of a VLAN on it count as its own.
+        let stacked = self.links.iter().filter(|upper| upper.parent == Some(link.index));
+        let carried = Vec::from_iter(stacked.map(|upper| upper.link.index).chain([link.index]));
+        let own = || self.addresses.iter().filter(|address| carried.contains(&address.link));
+        let routes = || {
+            self.routes
+                .iter()
+                .filter(|route| route.link.is_some_and(|link| carried.contains(&link)))
+        };
         let is_host = |net: &ipnet::IpNet| net.prefix_len() == net.max_prefix_len();
         let node = self.cluster.node(self.node);
         let in_pod_range = |ip: IpAddr| {
