@@ -63,7 +63,8 @@ fn the_gate_brings_its_own_pod(cluster: &Kubernetes, bin: &Path) {
     let run = gate();
     run.expect("cni_not_ready", &["the kubelet says", "cni plugin not initialized"]);
     run.expect_end("broken", 1);
-    std::fs::rename(moved, config).unwrap();
+    // containerd reads its folder again after a write, but not after a file is moved into it.
+    std::fs::copy(moved, config).unwrap();
     cluster.control.kubectl("taint node n1 upgrading-");
     cluster.control.kubectl("uncordon n1");
     println!("the gate passed a drained node, and stopped one without a CNI");
