@@ -29,7 +29,9 @@ impl Kubernetes {
     }
 
     fn issue_token(&self) {
-        let answer = self.control.must("POST", &format!("{ACCOUNT}/token"), &json!({"spec": {}}));
+        // No kubelet renews it, and the usual hour is too short for a benchmark.
+        let request = json!({"spec": {"expirationSeconds": 24 * 3600}});
+        let answer = self.control.must("POST", &format!("{ACCOUNT}/token"), &request);
         let token = answer["status"]["token"].as_str().expect("a token");
         fs::write(self.control.file("secrets/token"), token).expect("a writable folder");
     }
