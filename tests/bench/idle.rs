@@ -26,9 +26,16 @@ pub fn run(stage: &Stage) {
     head();
     measure(stage, "250 pods", "", STARTS);
     stage.list_services(0..10_000);
-    measure(stage, "250 pods, 10,000 Services in a file", "", STARTS);
+    // These Services have no rules, so to the audit the node is not at rest.
+    measure(stage, "250 pods, 10,000 Services in a file", "--no-audit", STARTS);
+    measure(stage, "The same, while the audit finds all of them missing", "", STARTS);
     let _api = ApiStub::start(lab, &[]);
-    measure(stage, "The same from the API", "--no-cluster --kubeconfig kubeconfig", 1);
+    measure(
+        stage,
+        "10,000 Services from the API",
+        "--no-audit --no-cluster --kubeconfig kubeconfig",
+        1,
+    );
 }
 
 pub fn head() {
