@@ -38,7 +38,7 @@ pub fn run(stage: &Stage) {
     idle::head();
     for numbers in [0..10_000, 10_000..100_000] {
         stage.list_services(numbers.clone());
-        idle::measure(stage, &format!("{} Services", numbers.end), "", 1);
+        idle::measure(stage, &format!("{} Services", numbers.end), "--no-audit", 1);
     }
 }
 
