@@ -6,9 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use socket2::SockRef;
+use simple_dns::TYPE;
+use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::stage::{SERVER_PORT, Stage};
+use crate::stage::{RESOLVER, RESOLVER_PORT, SERVER_PORT, Stage};
 
 const CHUNK: usize = 1 << 16;
 /// No call may block for longer.
@@ -21,6 +22,8 @@ pub enum Work {
     Datagrams,
     Connections,
     ResetConnections,
+    ShortRequests,
+    Lookups,
 }
 
 impl Work {
@@ -32,11 +35,13 @@ impl Work {
             Self::Datagrams => ("64-byte UDP, k/s", 1e-3),
             Self::Connections => ("New connections, k/s", 1e-3),
             Self::ResetConnections => ("The same, ended by a reset, k/s", 1e-3),
+            Self::ShortRequests => ("The same, with one request, k/s", 1e-3),
+            Self::Lookups => ("DNS lookups, k/s", 1e-3),
         }
     }
 
-    pub fn opens_connections(self) -> bool {
-        matches!(self, Self::Connections | Self::ResetConnections)
+    pub fn opens_sockets(self) -> bool {
+        !matches!(self, Self::Throughput | Self::RequestResponse | Self::Datagrams)
     }
 }
 
@@ -46,6 +51,8 @@ pub struct Load {
     listener: TcpListener,
     streams: (TcpStream, TcpStream),
     datagrams: (UdpSocket, UdpSocket),
+    resolver: UdpSocket,
+    query: Vec<u8>,
     buffer: Vec<u8>,
 }
 
@@ -69,7 +76,10 @@ impl Load {
                 SockRef::from(stream).set_send_buffer_size(4 * CHUNK)?;
             }
             let (datagrams, buffer) = ((sender, receiver), vec![0; CHUNK]);
-            Ok(Self { vip, listener, streams, datagrams, buffer })
+            let resolver = server.enter(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, RESOLVER_PORT)))?;
+            resolver.set_read_timeout(PATIENCE)?;
+            let query = lab::dns::query("example.test", TYPE::A, 0);
+            Ok(Self { vip, listener, streams, datagrams, resolver, query, buffer })
         };
         stage.client().enter(open).expect("the Service works")
     }
@@ -94,8 +104,28 @@ impl Load {
             }
             Work::Connections => connect(None),
             Work::ResetConnections => connect(Some(Duration::ZERO)),
+            Work::ShortRequests => TcpStream::connect(self.vip).and_then(|mut client| {
+                let mut server = self.listener.accept()?.0;
+                pass(&mut client, &mut server, &mut buffer[..100])?;
+                pass(&mut server, &mut client, &mut buffer[..500]).map(|()| drop(client))
+            }),
+            Work::Lookups => self.look_up(),
         }
         .expect("the Service works");
+    }
+
+    /// One query from a new socket, and its answer.
+    fn look_up(&mut self) -> Result<()> {
+        const RESPONSE: u8 = 0x80;
+        let client = UdpSocket::from(Socket::new(Domain::IPV4, Type::DGRAM, None)?);
+        self.query[..2].copy_from_slice(&fastrand::u16(..).to_ne_bytes());
+        client.connect(RESOLVER.v4()[0])?;
+        client.set_read_timeout(PATIENCE)?;
+        client.send(&self.query)?;
+        let (len, from) = self.resolver.recv_from(&mut self.buffer)?;
+        self.buffer[2] |= RESPONSE;
+        self.resolver.send_to(&self.buffer[..len], from)?;
+        client.recv(&mut self.buffer).map(drop)
     }
 
     /// Gives the steps made, and the time that they took.

@@ -100,10 +100,10 @@ pub fn run(stage: &Stage, rounds: u16, Options { only, work, bursts }: &Options)
     }
 }
 
-/// For new connections, the tracer's own CPU time is added to the time that the work took.
+/// For new sockets, the tracer's own CPU time is added to the time that the work took.
 fn measure(work: Work, bursts: u16, [load, twin]: &mut [Load; 2], tool: Option<&Tool>) -> Rate {
     // A hook on any cgroup slows every new connection on the machine a little, the yardstick's too.
-    let (yardstick, bursts) = if work.opens_connections() {
+    let (yardstick, bursts) = if work.opens_sockets() {
         (Work::RequestResponse, 3 * u32::from(bursts))
     } else {
         (work, bursts.into())
@@ -112,13 +112,13 @@ fn measure(work: Work, bursts: u16, [load, twin]: &mut [Load; 2], tool: Option<&
     let before = cpu();
     let pair = |_| [load.repeat(work, BURST), twin.repeat(yardstick, BURST)];
     let bursts: Vec<[(u32, Duration); 2]> = (0..bursts).map(pair).collect();
-    tool.filter(|_| work.opens_connections()).into_iter().for_each(Tool::settle);
+    tool.filter(|_| work.opens_sockets()).into_iter().for_each(Tool::settle);
     let worked: Duration = bursts.iter().map(|[(_, time), _]| *time).sum();
     let share = worked.div_duration_f64(worked + (cpu() - before));
 
     let rate = |(steps, time): (u32, Duration)| f64::from(steps) / time.as_secs_f64();
     let median = |of: &dyn Fn(f64, f64) -> f64| {
-        (if work.opens_connections() { share } else { 1.0 })
+        (if work.opens_sockets() { share } else { 1.0 })
             * Sample::from_iter(bursts.iter().map(|[a, b]| of(rate(*a), rate(*b)))).median()
     };
     Rate {

@@ -10,6 +10,8 @@ use nix::{
 
 pub const VIP: Vip = Vip("bench/echo", 90, 90);
 pub const SERVER_PORT: u16 = 9000;
+pub const RESOLVER: Vip = Vip("bench/dns", 91, 53);
+pub const RESOLVER_PORT: u16 = 9053;
 
 pub struct Stage {
     /// Dropped first, so that the lab can remove its cgroup.
@@ -22,11 +24,12 @@ impl Stage {
     pub fn new(bridged: bool) -> Self {
         let lab = Lab::new();
         let stage = Self { member: Some(lab.join_cgroup()), lab, bridged };
-        stage.lab.add_services([Service {
-            target_port: SERVER_PORT,
+        let ports = [(VIP, SERVER_PORT), (RESOLVER, RESOLVER_PORT)];
+        stage.lab.add_services(ports.map(|(vip, target_port)| Service {
+            target_port,
             protocols: vec!["tcp", "udp"],
-            ..Service::new(VIP, vec![stage.server().backend.clone()])
-        }]);
+            ..Service::new(vip, vec![stage.server().backend.clone()])
+        }));
         // Closed connections would use up the client's ports.
         for pod in [stage.client(), stage.server()] {
             pod.set("ipv4/tcp_max_tw_buckets=0");

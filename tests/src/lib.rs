@@ -17,6 +17,7 @@ mod cgroup_programs;
 mod client;
 mod cluster;
 mod datapath;
+pub mod dns;
 mod folder;
 pub mod kubernetes;
 mod lab;

@@ -15,6 +15,8 @@
 //! So a key is trusted for a few seconds only, and the core ignores a key that matches several
 //! flows.
 
+use crate::packet::Address;
+
 /// The multiplier of Fibonacci hashing, which spreads a number's bits over the product's high bits.
 pub const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -22,6 +24,13 @@ pub const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 #[inline(always)]
 pub fn mix(number: u64) -> u64 {
     (number ^ (number >> 32)).wrapping_mul(GOLDEN_RATIO)
+}
+
+/// Hashes an address into 64 bits.
+#[inline(always)]
+pub fn hash_address(address: &Address) -> u64 {
+    let [high, low]: [u64; 2] = zerocopy::transmute!(*address);
+    mix(high) ^ low
 }
 
 /// Returns the key of a SYN or of a data segment. The acknowledgement number is left out, because a

@@ -5,6 +5,9 @@
 #![no_std]
 
 pub mod connection;
+pub mod dns;
+pub mod glance;
+pub mod held;
 pub mod key;
 pub mod packet;
 pub mod parse;

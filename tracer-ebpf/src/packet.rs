@@ -77,7 +77,8 @@ pub struct Packet {
     pub outer_dst: Address,
     /// Which [`fragment`] this is, of the packet itself or of the tunnel's packet around it.
     pub fragment: u32,
-    /// A number that all the fragments of one packet share, made from their IP id.
+    /// A number that all the fragments of one packet share, made from their IP id. For an ICMP
+    /// error, the sequence number of the TCP segment that it quotes.
     pub fragment_id: u32,
     /// The length from the start of the innermost IP header to the end of its payload.
     pub len: u16,

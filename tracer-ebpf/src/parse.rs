@@ -440,7 +440,7 @@ fn icmp<B: Bytes + ?Sized>(bytes: &B, offset: usize, packet: &mut Packet) -> Opt
     }
     // Eight bytes hold a UDP header, or the ports and sequence number of a TCP one.
     packet.end_headers_at(quoted + UdpHdr::LEN);
-    packet.kind = kind::ICMP_ERROR;
+    (packet.kind, packet.fragment_id) = (kind::ICMP_ERROR, second);
     packet.key = key::datagram(len, packet.key as u32, packet.head);
     (packet.ttl, packet.len) = (ttl, len);
     Some(())

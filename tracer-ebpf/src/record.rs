@@ -31,6 +31,8 @@ pub mod hook {
     pub const MEASURED: u32 = 10;
     /// A packet that has waited in a qdisc, in a [`super::Dequeued`].
     pub const DEQUEUED: u32 = 11;
+    /// A flow that was held back, in a [`crate::held::HeldFlow`].
+    pub const HELD: u32 = 12;
 }
 
 /// The number of kernel stack frames that are kept for a drop.

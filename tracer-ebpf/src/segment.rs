@@ -12,7 +12,6 @@ use network_types::{
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
-    key::mix,
     packet::{TCP, Tuple, UDP, mapped},
     parse::{
         Bytes, ETHER_IPV4, ETHER_IPV6, IP_IN_IP, IPV6_IN_IP, TunnelPorts, after_geneve, after_vxlan,
@@ -81,70 +80,49 @@ pub fn read<B: Bytes + ?Sized>(
     ports: &TunnelPorts,
     segment: &mut Segment,
 ) -> Found {
-    let found = find_tcp(bytes, ethernet, ports)
-        .and_then(|(ip, tcp)| read_fields(bytes, ip, tcp, whole_len, segment).ok_or(SHORT));
+    let found = locate(bytes, ethernet, ports).and_then(|at| match at.protocol {
+        TCP => read_fields(bytes, at.ip, at.transport, whole_len, segment).ok_or(SHORT),
+        _ => Err(Found::Other),
+    });
     found.err().unwrap_or(Found::Segment)
-}
-
-/// What [`glance`] reads of a segment.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Glance {
-    /// A hash of its addresses and ports, in the order in which it has them.
-    pub id: u64,
-    pub seq: u32,
-    pub flags: u8,
-    /// The offset of its payload.
-    pub payload_at: u32,
-}
-
-/// Reads just enough of a TCP segment to know it by, and keeps that in registers.
-#[inline(always)]
-pub fn glance<B: Bytes + ?Sized>(
-    bytes: &B,
-    ethernet: bool,
-    ports: &TunnelPorts,
-) -> Result<Glance, Found> {
-    let (ip, tcp) = find_tcp(bytes, ethernet, ports)?;
-    let pair = |at: usize| {
-        let [one, other] = bytes.load::<[u32; 2]>(at).ok_or(SHORT)?;
-        Ok(u64::from(one) << 32 | u64::from(other))
-    };
-    // Both headers end with their addresses.
-    let mut id = mix(pair(tcp - 8)?);
-    if tcp - ip == Ipv6Hdr::LEN {
-        id = mix(mix(mix(id ^ pair(tcp - 16)?) ^ pair(tcp - 24)?) ^ pair(tcp - 32)?);
-    }
-    let [ports, seq, _, rest] = bytes.load::<[u32; 4]>(tcp).ok_or(SHORT)?;
-    let rest = u32::from_be(rest);
-    Ok(Glance {
-        id: mix(id ^ u64::from(ports)),
-        seq: u32::from_be(seq),
-        flags: (rest >> 16) as u8,
-        payload_at: tcp as u32 + (rest >> 28) * 4,
-    })
 }
 
 const SHORT: Found = Found::TooShort;
 const IPV4_WITHOUT_OPTIONS: u8 = 0x45;
 
-/// Returns the offsets of the innermost IP header and of the TCP header.
+/// Where a packet's headers are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Layout {
+    /// The offset at which a tunnel's outer IP header ends, or zero.
+    pub outer_end: usize,
+    /// The offsets of the innermost IP header, and of the header that follows it.
+    pub ip: usize,
+    pub transport: usize,
+    pub protocol: u8,
+}
+
+/// Finds a packet's innermost IP header.
 #[inline(always)]
-fn find_tcp<B: Bytes + ?Sized>(
+pub fn locate<B: Bytes + ?Sized>(
     bytes: &B,
     ethernet: bool,
     ports: &TunnelPorts,
-) -> Result<(usize, usize), Found> {
+) -> Result<Layout, Found> {
     let ip = if ethernet { after_ethernet(bytes, 0)? } else { 0 };
-    let inner = match after_ip(bytes, ip)? {
-        (TCP, tcp) => return Ok((ip, tcp)),
-        (UDP, udp) => after_ethernet(bytes, after_tunnel(bytes, udp, ports)?)?,
-        (IP_IN_IP | IPV6_IN_IP, inner) => inner,
-        _ => return Err(Found::Other),
+    let (protocol, transport) = after_ip(bytes, ip)?;
+    let bare = Ok(Layout { outer_end: 0, ip, transport, protocol });
+    let inner = match protocol {
+        TCP => return bare,
+        UDP => match after_tunnel(bytes, transport, ports)? {
+            Some(frame) => after_ethernet(bytes, frame)?,
+            None => return bare,
+        },
+        IP_IN_IP | IPV6_IN_IP => transport,
+        _ => return bare,
     };
-    match after_ip(bytes, inner)? {
-        (TCP, tcp) => Ok((inner, tcp)),
-        _ => Err(Found::Other),
-    }
+    let outer_end = transport;
+    let (protocol, transport) = after_ip(bytes, inner)?;
+    Ok(Layout { outer_end, ip: inner, transport, protocol })
 }
 
 #[inline(always)]
@@ -174,15 +152,15 @@ fn after_tunnel<B: Bytes + ?Sized>(
     bytes: &B,
     udp: usize,
     ports: &TunnelPorts,
-) -> Result<usize, Found> {
+) -> Result<Option<usize>, Found> {
     let port = u16::from_be(bytes.load(udp + offset_of!(UdpHdr, dst)).ok_or(SHORT)?);
     let offset = udp + UdpHdr::LEN;
     if ports.is_vxlan(port) {
-        after_vxlan(bytes, offset).ok_or(SHORT)
+        after_vxlan(bytes, offset).map(Some).ok_or(SHORT)
     } else if port == ports.geneve {
-        after_geneve(bytes, offset).ok_or(SHORT)
+        after_geneve(bytes, offset).map(Some).ok_or(SHORT)
     } else {
-        Err(Found::Other)
+        Ok(None)
     }
 }
 

@@ -6,11 +6,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::{packet::Address, parse::TunnelPorts};
 
 /// The size of the LRU map for tuples whose array slot is in use by another tuple.
-pub const TUPLE_SPILL_CAPACITY: u32 = 100_000;
+pub const TUPLE_SPILL_CAPACITY: u32 = 80_000;
 /// The number of packet keys that the key table's backup can be relied on to hold.
 pub const KEY_BACKUP_CAPACITY: u32 = 400_000;
 /// The number of sockets that the socket table's backup can be relied on to hold.
 pub const SOCKET_BACKUP_CAPACITY: u32 = 1 << 17;
+
+/// The size of the `PROBES` map. It is twice the number of probes that can be in flight.
+pub const PROBE_SLOTS: u32 = 1 << 13;
 
 /// The number of TCP connections that can be measured at once.
 pub const CONNECTION_CAPACITY: u32 = 1 << 13;
@@ -106,6 +109,10 @@ pub struct Settings {
     pub tick_micros: u32,
     /// One to measure only a sample of a busy connection's packets.
     pub samples: u32,
+    /// One to hold a busy node's new flows back, and only count those that succeed alike.
+    pub holds: u32,
+    /// One if the user's filter can depend on a flow's source address.
+    pub by_source: u32,
 }
 
 /// The key of the `TARGETS` trie. The port is big-endian, and zero for any.
@@ -152,8 +159,10 @@ pub mod counter {
     pub const UNMEASURED: u32 = 5;
     /// Times that a hook has met a connection that is so busy that it is sampled.
     pub const RESTS: u32 = 6;
+    /// Times that a client's flows to one address have been let be held for a while.
+    pub const GATES_OPENED: u32 = 7;
     /// The number of counters.
-    pub const COUNT: u32 = 7;
+    pub const COUNT: u32 = 8;
 }
 
 /// The size of the `HARMLESS` map. Only drop reasons below this number can be marked as harmless.

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use etherparse::{IpHeaders, Ipv4Header, PacketBuilder, VlanId};
 use proptest::{prelude::*, test_runner::RngSeed};
-use tracer_ebpf::{
+use tracer_ebpf::{glance::{self, DatagramGlance, SegmentGlance, read_tuple}, packet::{Tuple, UDP},
     key,
     packet::{Packet, fragment, kind, mapped, tunnel},
     parse::{AnyBitPattern, Bytes, TunnelPorts, parse, skip_ethernet},
@@ -266,9 +266,17 @@ fn usual_packets_need_no_helper() {
     }
 }
 
+fn glance_at(frame: &[u8]) -> SegmentGlance {
+    let at = segment::locate(frame, true, &TunnelPorts::USUAL).unwrap();
+    SegmentGlance::read(frame, at.transport).unwrap()
+}
+
 #[test]
 fn a_glance_tells_tuples_apart_by_every_byte() {
-    let id = |frame: &[u8]| segment::glance(frame, true, &TunnelPorts::USUAL).unwrap().id;
+    let id = |frame: &[u8]| {
+        let at = segment::locate(frame, true, &TunnelPorts::USUAL).unwrap();
+        glance::id(frame, at.ip, at.transport).unwrap()
+    };
     let frames = usual_frames();
     for (forms, tuple) in [(&frames[..3], 22..58), (&frames[3..6], 26..38)] {
         let bare = &forms[2];
@@ -304,8 +312,17 @@ proptest! {
             use segment::flag::{FIN, RST, SYN};
             prop_assert_eq!(segment.tuple, packet.tuple);
             prop_assert_eq!(segment.has(SYN | FIN | RST), packet.kind != kind::SEGMENT);
-            let glance = segment::glance(linear, true, &TunnelPorts::USUAL).unwrap();
-            prop_assert_eq!((glance.seq, glance.flags), (segment.seq, segment.flags));
+            let glance = glance_at(linear);
+            prop_assert_eq!((glance.seq, glance.ack, glance.flags), (segment.seq, segment.ack, segment.flags));
+        }
+        if let (Ok(at), Some(packet)) = (segment::locate(linear, true, &TunnelPorts::USUAL), whole)
+            && at.protocol == UDP
+            && let Some(glance) = DatagramGlance::read(linear, at.ip, at.transport)
+        {
+            prop_assert_eq!((glance.key, glance.head), (packet.key, packet.head));
+            let mut tuple = Tuple { protocol: UDP.into(), ..Tuple::new_zeroed() };
+            prop_assert_eq!(read_tuple(linear, (at.ip, at.transport), &mut tuple), Some(packet.ttl));
+            prop_assert_eq!(tuple, packet.tuple);
         }
     }
 

@@ -11,8 +11,9 @@ use std::{
 };
 
 use clap::Parser;
+use lab::dns::query;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
-use simple_dns::{CLASS, Name, Packet, Question, TYPE};
+use simple_dns::TYPE;
 use socket2::{Domain, Socket, Type};
 
 const PAUSE: Duration = Duration::from_millis(200);
@@ -184,16 +185,4 @@ fn send_with_control(socket: &UdpSocket, message: &[u8], address: SocketAddr) ->
         MsgFlags::empty(),
         None,
     )?)
-}
-
-fn query(name: &str, kind: TYPE, id: u16) -> Vec<u8> {
-    let mut packet = Packet::new_query(id);
-    packet.set_flags(simple_dns::PacketFlag::RECURSION_DESIRED);
-    packet.questions.push(Question::new(
-        Name::new_unchecked(name),
-        kind.into(),
-        CLASS::IN.into(),
-        false,
-    ));
-    packet.build_bytes_vec().expect("a short name")
 }

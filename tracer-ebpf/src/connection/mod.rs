@@ -14,6 +14,7 @@ use zerocopy::FromBytes;
 
 use self::{exchange::Exchange, stream::Stream, turn::Turn};
 use crate::{
+    held::HeldFlow,
     packet::Tuple,
     segment::{Options, Segment, flag, is_after},
 };
@@ -97,6 +98,23 @@ impl Connection {
         self.exchange.was_used = (!segment.has(flag::SYN)).into();
         self.set_client_side(&segment.tuple, at.is_to_server);
         self.set_server_side(&segment.tuple, at.is_to_server);
+    }
+
+    /// Begins where a held handshake has got to, on a value that is all zeros.
+    #[inline(always)]
+    pub fn take_over(&mut self, flow: &HeldFlow, time: Micros, tag: u32) {
+        let (trail, [client, server]) = (&flow.trails[0], flow.numbers);
+        (self.seen_at, self.reported_at, self.taken) = (time, time, 2);
+        (self.report.tag, self.report.is_first, self.first_seq) = (tag, 1, client);
+        self.set_client_side(&flow.tuples[0], true);
+        self.set_server_side(&flow.tuples[1], true);
+        self.to_server.take_over(client, trail.points[0], flow.has_ended[0]);
+        if trail.is_answered() {
+            self.to_client.take_over(server, trail.points[1], flow.has_ended[1]);
+            self.report.handshake_ns = trail.times[1].wrapping_sub(trail.times[0]);
+        } else {
+            self.syn_at = trail.times[0];
+        }
     }
 
     /// Takes a tuple that NAT has made of one that was seen at an earlier hook.

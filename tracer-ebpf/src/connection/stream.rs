@@ -48,6 +48,13 @@ impl Stream {
         (self.next, self.acked, self.excused_until, self.is_known) = (seq, seq, seq, 1);
     }
 
+    /// Begins after its SYN, and after its FIN if `has_ended` is one.
+    #[inline(always)]
+    pub fn take_over(&mut self, first_seq: u32, origin: u32, has_ended: u8) {
+        self.begin_at(first_seq.wrapping_add(1 + u32::from(has_ended)));
+        (self.origin, self.has_ended) = (origin, has_ended);
+    }
+
     /// Forgets its sequence numbers, which have moved on unseen.
     #[inline(always)]
     pub fn forget_position(&mut self) {

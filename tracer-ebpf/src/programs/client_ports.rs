@@ -6,13 +6,12 @@
 
 use aya_ebpf::{macros::map, maps::Array};
 use tracer_ebpf::{
-    key::mix,
+    key::{hash_address, mix},
     packet::{Address, Tuple},
 };
 
 use crate::{
     filter::Tracking,
-    flood::hash_address,
     maps::{epoch, in_place},
 };
 

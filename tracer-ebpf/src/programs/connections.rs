@@ -7,6 +7,7 @@
 use aya_ebpf::{macros::map, maps::Array};
 use tracer_ebpf::{
     connection::{Arrival, Connection, Micros},
+    held::HeldFlow,
     key::mix,
     packet::{TCP, Tuple},
     segment::{Segment, flag},
@@ -16,7 +17,7 @@ use zerocopy::FromZeros;
 
 use crate::{
     filter::{self, Tracking},
-    maps::{count, in_place, measured_namespace},
+    maps::{count, in_place, measured_namespace, micros},
     state::tuple_id,
 };
 
@@ -154,7 +155,7 @@ fn link(segment: &Segment) -> bool {
 
 /// Between its two translations a packet has the client's address and the backend's. No tc hook need
 /// see that tuple, but a firewall's drop has it.
-#[inline(never)]
+#[inline(always)]
 fn add_half_way_alias(connection: &Connection, slot: u16) {
     let ends = &connection.ends;
     let tuple = Tuple {
@@ -223,25 +224,43 @@ fn begin(segment: &Segment, time: Micros) -> bool {
     has_begun
 }
 
-#[inline(never)]
-fn take_slot(segment: &Segment, time: Micros, is_to_server: bool) -> bool {
-    let key = mix(tuple_id(&segment.tuple).0 ^ u64::from(segment.seq));
-    let slot = free_slot(index(key, CONNECTION_CAPACITY), time);
-    let tag = key as u32 | 1;
+/// Returns a zeroed connection for a tuple and a sequence number, with its tag and its slot.
+#[inline(always)]
+fn new_connection(
+    (tuple, seq): (&Tuple, u32),
+    time: Micros,
+    is_to_server: bool,
+) -> Option<(&'static mut Connection, u32, u16)> {
+    let key = mix(tuple_id(tuple).0 ^ u64::from(seq));
+    let (slot, tag) = (free_slot(index(key, CONNECTION_CAPACITY), time), key as u32 | 1);
     match in_place(CONNECTIONS.get_ptr_mut(slot)) {
-        Some(connection) if add_alias(&segment.tuple, is_to_server, tag, slot as u16) => {
+        Some(connection) if add_alias(tuple, is_to_server, tag, slot as u16) => {
             connection.zero();
-            connection.begin(
-                segment,
-                &Arrival { point: 0, time, is_to_server, is_from_node: false },
-                tag,
-            );
-            true
+            Some((connection, tag, slot as u16))
         }
         _ => {
             count(counter::UNMEASURED);
-            false
+            None
         }
+    }
+}
+
+#[inline(never)]
+fn take_slot(segment: &Segment, time: Micros, is_to_server: bool) -> bool {
+    let at = Arrival { point: 0, time, is_to_server, is_from_node: false };
+    new_connection((&segment.tuple, segment.seq), time, is_to_server)
+        .map(|(connection, tag, _)| connection.begin(segment, &at, tag))
+        .is_some()
+}
+
+/// Begins to measure a connection whose handshake, or the start of it, has been held.
+#[inline(never)]
+pub fn take_over(flow: &HeldFlow) {
+    let ([client, server], time) = (&flow.tuples, micros());
+    if let Some((connection, tag, slot)) = new_connection((client, flow.numbers[0]), time, true) {
+        connection.take_over(flow, time, tag);
+        add_half_way_alias(connection, slot);
+        add_alias(server, true, tag, slot);
     }
 }
 

@@ -16,7 +16,7 @@ use zerocopy::FromZeros;
 use crate::{
     connections,
     filter::Tracking,
-    follow, fragments,
+    follow, fragments, held,
     kernel::{KernelPtr, member, netns_of_device, netns_of_socket},
     maps::{
         DROPS, HARMLESS, NAMESPACES, PacketBytes, copied, count_by_key, emit_packet, header,
@@ -191,9 +191,10 @@ fn observe(ctx: &RawTracePointContext) -> Option<()> {
     }
     .then_some(())?;
     hide_fields(&mut packet);
-    connections::note_drop(&packet.tuple);
     let socket = socket();
     let cookie = hide(if socket.0 == 0 { 0 } else { member!(socket, sk_cookie) });
+    held::disturb(&packet, cookie);
+    connections::note_drop(&packet.tuple);
     let tracking = if is_later { Tracking::Follow } else { follow::on_drop(&packet, cookie) };
     (tracking != Tracking::Ignore).then(|| {
         let header = header(hook::DROP, netns, cookie, member!(device, dev_ifindex));

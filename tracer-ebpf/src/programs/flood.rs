@@ -5,9 +5,9 @@
 //! are suppressed. Their drops are still counted, and other clients and addresses are not affected.
 
 use aya_ebpf::{macros::map, maps::Array};
-use tracer_ebpf::{key::mix, packet::Address, settings::counter};
+use tracer_ebpf::{key::{hash_address, mix}, packet::Address, settings::counter};
 
-use crate::maps::{Epoch, PROBES, count, epoch, in_place, setting};
+use crate::maps::{Epoch, count, epoch, in_place, is_probe, setting};
 
 const BUCKET_BITS: u32 = 12;
 /// The number of drops that leak out of a per-port bucket in an epoch.
@@ -30,13 +30,6 @@ static BUCKETS: Array<Bucket> = Array::with_max_entries(1 << BUCKET_BITS, 0);
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DropBuckets([u32; 2]);
-
-/// Hashes an address into 64 bits.
-#[inline(always)]
-pub fn hash_address(address: &Address) -> u64 {
-    let [high, low]: [u64; 2] = zerocopy::transmute!(*address);
-    mix(high) ^ low
-}
 
 impl DropBuckets {
     /// The placeholder for a flow that is not followed.
@@ -65,7 +58,7 @@ impl DropBuckets {
     #[inline(always)]
     pub fn admits(self, socket: u64) -> bool {
         let admitted = !(is_full(self.0[0], 1) || is_full(self.0[1], ADDRESS_SCALE))
-            || PROBES.get_ptr(socket).is_some();
+            || is_probe(socket);
         if !admitted {
             count(counter::UNFOLLOWED);
         }

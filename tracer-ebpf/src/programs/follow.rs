@@ -5,15 +5,16 @@
 //! there, and replies are matched by those tuples.
 
 use tracer_ebpf::{
-    key,
+    key::{self, hash_address},
     packet::{Packet, Tuple, kind},
 };
 
 use crate::{
     backup, client_ports,
     filter::{self, Tracking},
-    flood::{DropBuckets, hash_address},
-    maps::{Epoch, PROBES, epoch},
+    flood::DropBuckets,
+    maps::{Epoch, epoch, is_probe},
+    rests,
     state::{
         FLOW_LIFETIME, FLOWS, FlowInfo, FlowState, HookPoint, KEYS, NOT_FOLLOWED, PACKET_LIFETIME,
         PacketState, SOCKETS, followed_flow, short_key, tuple_id,
@@ -25,15 +26,20 @@ use crate::{
 /// sampled.
 const DROPS_PER_EPOCH: u16 = 4;
 
-/// Returns whether a datagram is known not to be reported. It is the fast path for nearly all UDP.
-#[inline(always)]
-pub fn can_skip_datagram(packet: &Packet, point: HookPoint) -> bool {
+/// Returns whether a datagram is known not to be reported. If its flow is sampled, those after it
+/// with the same `glance` id are let pass sooner.
+#[inline(never)]
+pub fn can_skip_datagram(packet: &Packet, point: HookPoint, glance: u64) -> bool {
     let (id, direction) = tuple_id(&packet.tuple);
     let Some(Slot { value: flow, .. }) = FLOWS.get_unspilled(id) else { return false };
     let direction = &mut flow.directions[direction & 1];
     match flow.request_direction {
         NOT_FOLLOWED => direction.epoch == epoch() as u16 && KEYS.get(packet.key).is_none(),
-        _ => flow.info.dns == 0 && direction.should_skip(packet, point),
+        _ if flow.info.dns == 0 && direction.should_skip(packet, point) => {
+            rests::begin_for_datagrams(glance, direction);
+            true
+        }
+        _ => false,
     }
 }
 
@@ -53,7 +59,7 @@ fn store_key(key: u64, first_hook: HookPoint, info: &FlowInfo, suppressed_in: Ep
 
 /// Follows the packet with this key at its later hooks.
 #[inline(always)]
-fn follow_key(key: u64, point: HookPoint, info: &FlowInfo) {
+pub fn follow_key(key: u64, point: HookPoint, info: &FlowInfo) {
     store_key(key, point, info, 0);
 }
 
@@ -81,7 +87,7 @@ fn admit(key: u64, point: HookPoint, info: &FlowInfo, socket: u64) -> bool {
 
 /// Follows a tuple in both directions, with this packet as its first sample.
 #[inline(never)]
-fn follow_tuple(tuple: &Tuple, info: &FlowInfo, key: u64, point: HookPoint, len: u16) {
+pub fn follow_tuple(tuple: &Tuple, info: &FlowInfo, key: u64, point: HookPoint, len: u16) {
     let (id, direction) = tuple_id(tuple);
     if let Some(flow) = FLOWS.insert(id, FLOW_LIFETIME) {
         flow.reset(info, direction as u32);
@@ -98,8 +104,9 @@ pub fn follow_socket(tuple: &Tuple, key: u64, info: &FlowInfo) {
     follow_key(key, HookPoint::SOCKET, info);
 }
 
+/// Returns the properties of a flow that has no call, from its first tuple.
 #[inline(always)]
-fn flow_info(tuple: &Tuple, dns: u32) -> FlowInfo {
+pub fn flow_info(tuple: &Tuple, dns: u32) -> FlowInfo {
     FlowInfo {
         buckets: DropBuckets::new(hash_address(&tuple.src), &tuple.dst, tuple.dst_port),
         dns,
@@ -134,7 +141,7 @@ fn find_flow_info(packet: &Packet, socket: u64, info: &mut FlowInfo) -> bool {
         }
         tracking = filter::match_request(&packet.tuple).max(backup::find_socket(socket));
         // Where no cgroup hook saw a probe's call, a socket load balancer may have sent it anywhere.
-        if tracking == Tracking::Ignore && socket != 0 && PROBES.get_ptr(socket).is_some() {
+        if tracking == Tracking::Ignore && is_probe(socket) {
             tracking = Tracking::of(packet.tuple.dst_port, packet.tuple.protocol);
         }
     }

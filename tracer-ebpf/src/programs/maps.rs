@@ -2,15 +2,15 @@
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
-    helpers::{bpf_ktime_get_ns, generated::bpf_jiffies64},
+    helpers::{bpf_ktime_get_ns, generated::{bpf_jiffies64, bpf_ringbuf_output}},
     macros::map,
-    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf},
+    maps::{Array, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, RingBuf},
 };
 use tracer_ebpf::{
     connection::Micros,
     packet::Address,
     record::{HEADER_ROOM, Header, Lengths, PAYLOAD_ROOM, WithBytes},
-    settings::{MARKED_REASONS, Settings, Target, counter},
+    settings::{MARKED_REASONS, PROBE_SLOTS, Settings, Target, counter},
 };
 
 /// The settings, which the daemon overwrites before loading. Read them through [`setting!`].
@@ -56,12 +56,16 @@ pub static TARGETS: LpmTrie<Target, u8> = LpmTrie::with_max_entries(1 << 20, BPF
 #[map]
 pub static SOURCES: LpmTrie<Address, u8> = LpmTrie::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
 
-/// The socket cookies of the daemon's own probes.
-///
-/// An entry is needed until its probe's first packet is sent, which follows at once. The map holds
-/// twice as many as can be in flight, so only entries of probes that were already sent are evicted.
+/// The socket cookies of the daemon's own probes, each at its remainder. An entry is needed until its
+/// probe's first packet is sent, which follows at once.
 #[map]
-pub static PROBES: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 << 13, 0);
+static PROBES: Array<u64> = Array::with_max_entries(PROBE_SLOTS, 0);
+
+/// Returns whether a socket is that of one of the daemon's own probes.
+#[inline(always)]
+pub fn is_probe(cookie: u64) -> bool {
+    cookie != 0 && copied(PROBES.get_ptr(cookie as u32 % PROBE_SLOTS)) == Some(cookie)
+}
 
 /// A flag for each drop reason: one if such drops are harmless, and so are only counted.
 #[map]
@@ -152,6 +156,24 @@ pub fn emit<T: 'static>(fill: impl FnOnce(&mut T)) {
         }
         None => count(counter::RING_FULL),
     }
+}
+
+/// Copies the first `len` bytes of a record into the ring, and returns whether it had room.
+#[inline(always)]
+pub fn emit_start_of<T>(record: &mut T, len: usize) -> bool {
+    output(&EVENTS, record, len, 0)
+}
+
+/// Like [`emit_start_of`], for any ring. `flags` say whether its reader is woken.
+#[inline(always)]
+pub fn output<T>(ring: &RingBuf, record: &mut T, len: usize, flags: u32) -> bool {
+    let (ring, bytes) = ((&raw const *ring).cast_mut().cast(), (&raw mut *record).cast());
+    // SAFETY: the verifier checks that `len` is within the record.
+    let is_sent = unsafe { bpf_ringbuf_output(ring, bytes, len as u64, flags.into()) } == 0;
+    if !is_sent {
+        count(counter::RING_FULL);
+    }
+    is_sent
 }
 
 /// A packet's lengths, and a function that copies its first bytes into a record.

@@ -47,60 +47,23 @@ fn read_options(skb: &Skb<'_>, segment: &Segment, options: &mut Options) {
     *options = Options::read(skb, segment);
 }
 
-/// Measures the packet if it is a TCP segment. Returns whether it is one without SYN, FIN or RST.
+/// Returns a number for the hook, the interfaces and the TTL. With the interface that it came by, a
+/// packet that is led past one hook twice has two points.
 #[inline(always)]
-pub fn on_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) -> bool {
-    let mut id = 0;
-    match glance(ctx, hook, ethernet, start, &mut id) {
-        Glanced::AtRest => true,
-        Glanced::NotTcp => false,
-        Glanced::ToRead => read_and_measure(ctx, hook, ethernet, start, hidden(id)),
-    }
+pub fn point(ctx: &TcContext, hook: u32, ttl: u8) -> u32 {
+    let came_by = field!(ctx.skb.skb, ingress_ifindex);
+    let links = field!(ctx.skb.skb, ifindex) ^ came_by.wrapping_mul(2053);
+    links << 10 | u32::from(ttl) << 2 | hook
 }
 
-/// What a first look at a packet leaves to do.
-enum Glanced {
-    /// A segment of a sampled connection between its turns.
-    AtRest,
-    NotTcp,
-    ToRead,
-}
-
-/// Sets `id` if the segment has one. Inlined, it would add its frame to the deepest calls, which leave
-/// the program itself only 32 bytes of stack on older kernels.
+/// Measures the packet if it is a TCP segment, and returns whether it is one without SYN, FIN or RST.
+/// `id` is that of its glance, or zero.
 #[inline(never)]
-fn glance(ctx: &TcContext, hook: u32, ethernet: bool, start: u32, id: &mut u64) -> Glanced {
-    let glance = match start {
-        0 => segment::glance(&LinearData::of(ctx), ethernet, &setting!(tunnel_ports)),
-        _ => Err(Found::TooShort),
-    };
-    match glance {
-        Ok(segment) if setting!(samples) != 0 && rests::covers(&segment) => {
-            if hook == hook::TC_EGRESS && field!(ctx.skb.skb, len) > segment.payload_at {
-                queues::on_egress(ctx, key::segment(segment.seq));
-            }
-            Glanced::AtRest
-        }
-        Ok(segment) => {
-            *id = segment.id;
-            Glanced::ToRead
-        }
-        Err(Found::Other) => Glanced::NotTcp,
-        Err(_) => Glanced::ToRead,
-    }
-}
-
-/// `id` is that of the segment's [`segment::Glance`], or zero.
-#[inline(never)]
-fn read_and_measure(ctx: &TcContext, hook: u32, ethernet: bool, start: u32, id: u64) -> bool {
+pub fn on_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32, id: u64) -> bool {
     let (skb, segment) = (&Skb { ctx, start }, &mut Segment::new_zeroed());
-    let (direct, ports) = (LinearData::of(ctx), &setting!(tunnel_ports));
-    let is_segment = match start {
-        0 => match segment::read(&direct, (ethernet, field!(ctx.skb.skb, len)), ports, segment) {
-            Found::TooShort => read_with_helper(skb, ethernet, segment),
-            found => found == Found::Segment,
-        },
-        _ => read_with_helper(skb, ethernet, segment),
+    let is_segment = match if start == 0 { read_directly(ctx, ethernet, segment) } else { Found::TooShort } {
+        Found::TooShort => read_with_helper(skb, ethernet, segment),
+        found => found == Found::Segment,
     };
     if !is_segment {
         return false;
@@ -114,6 +77,12 @@ fn read_and_measure(ctx: &TcContext, hook: u32, ethernet: bool, start: u32, id: 
     }
     measure(skb, segment, hook, id);
     !segment.has(flag::SYN | flag::FIN | flag::RST)
+}
+
+#[inline(never)]
+fn read_directly(ctx: &TcContext, ethernet: bool, segment: &mut Segment) -> Found {
+    let len = field!(ctx.skb.skb, len);
+    segment::read(&LinearData::of(ctx), (ethernet, len), &setting!(tunnel_ports), segment)
 }
 
 #[inline(never)]
@@ -138,14 +107,11 @@ fn give_to_connection(skb: &Skb<'_>, segment: &Segment, hook: u32, id: u64) -> b
     if is_syn && found.connection.first_seq != segment.seq {
         return false;
     }
-    // With the interface that it came by, a packet that is led past one hook twice has two points.
-    let came_by = field!(skb.ctx.skb.skb, ingress_ifindex);
-    let links = field!(skb.ctx.skb.skb, ifindex) ^ came_by.wrapping_mul(2053);
     let arrival = Arrival {
-        point: links << 10 | u32::from(segment.ttl) << 2 | hook,
+        point: point(skb.ctx, hook, segment.ttl),
         time: micros(),
         is_to_server: found.is_to_server,
-        is_from_node: came_by == 0,
+        is_from_node: field!(skb.ctx.skb.skb, ingress_ifindex) == 0,
     };
     let step = found.connection.see(segment, &arrival, skb);
     if step != Step::Passed {

@@ -57,9 +57,14 @@ fn stamp_of(key: u64, ifindex: u32) -> Option<(u64, &'static mut Stamp)> {
 #[inline(always)]
 pub fn on_egress(ctx: &TcContext, key: u64) {
     let ifindex = field!(ctx.skb.skb, ifindex);
-    if in_place(QUEUEING.get_ptr_mut(ifindex % LINK_SLOTS)).is_some_and(|flag| *flag != 0)
-        && let Some((id, stamp)) = stamp_of(key, ifindex)
-    {
+    if in_place(QUEUEING.get_ptr_mut(ifindex % LINK_SLOTS)).is_some_and(|flag| *flag != 0) {
+        stamp(ctx, key);
+    }
+}
+
+#[inline(never)]
+fn stamp(ctx: &TcContext, key: u64) {
+    if let Some((id, stamp)) = stamp_of(key, field!(ctx.skb.skb, ifindex)) {
         *stamp = Stamp { id, time: micros(), bytes: field!(ctx.skb.skb, len) };
     }
 }

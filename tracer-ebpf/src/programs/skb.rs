@@ -57,6 +57,34 @@ impl LinearData {
     pub fn ends_before(&self, ctx: &TcContext) -> bool {
         (self.end.wrapping_sub(self.start) as u32) < field!(ctx.skb.skb, len)
     }
+
+    /// Returns the address of the `len` bytes at `offset`, if the packet has them.
+    #[inline(always)]
+    fn address(&self, offset: usize, len: usize) -> Option<*const u8> {
+        let mut from = self.start;
+        // SAFETY: the instruction only adds. As assembly, it makes the compiler read through the
+        // same register that it bounds-checks, which is the only one that the verifier trusts.
+        unsafe { asm!("{} += {}", inout(reg) from, in(reg) offset, options(nomem, nostack)) };
+        (from + len <= self.end).then_some(from as *const u8)
+    }
+
+    /// Copies the first `len` bytes, in whole blocks of which the last may overlap the one before.
+    /// `to` must be aligned for words.
+    #[inline(always)]
+    pub fn copy_start<const ROOM: usize>(&self, len: usize, to: &mut [u8; ROOM]) -> Option<()> {
+        const BLOCK: usize = 32;
+        let mut copy = |offset: usize| {
+            let (from, to) = (self.address(offset, BLOCK)?.cast::<u64>(), to.as_mut_ptr());
+            for word in 0..BLOCK / 8 {
+                // SAFETY: the block is within both, and BPF reads and writes at any alignment.
+                unsafe { to.add(offset).cast::<u64>().add(word).write_volatile(from.add(word).read_volatile()) };
+            }
+            Some(())
+        };
+        let last = core::hint::black_box(len.wrapping_sub(BLOCK));
+        (last <= ROOM - BLOCK).then(|| copy(last))??;
+        (0..ROOM - BLOCK).step_by(BLOCK).take_while(|offset| *offset < last).try_for_each(copy)
+    }
 }
 
 impl Bytes for LinearData {
@@ -64,30 +92,29 @@ impl Bytes for LinearData {
 
     #[inline(always)]
     fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T> {
-        let mut from = self.start;
-        // SAFETY: the instruction only adds. As assembly, it makes the compiler read through the
-        // same register that it bounds-checks, which is the only one that the verifier trusts.
-        unsafe { asm!("{} += {}", inout(reg) from, in(reg) offset, options(nomem, nostack)) };
-        if from + size_of::<T>() > self.end {
-            return None;
+        // SAFETY: the bytes are within the packet.
+        self.address(offset, size_of::<T>()).map(|from| unsafe { load_words(from) })
+    }
+}
+
+/// Reads a `T` in words. Left to the compiler, a header would be copied byte by byte.
+///
+/// # Safety
+///
+/// There must be a `T`'s bytes at `from`.
+#[inline(always)]
+pub unsafe fn load_words<T: AnyBitPattern>(from: *const u8) -> T {
+    let mut words = [0_u32; 10];
+    const { assert!(size_of::<T>() <= 40 && (size_of::<T>() <= 2 || size_of::<T>().is_multiple_of(4))) };
+    // SAFETY: BPF reads at any alignment, and any bytes are a valid `T`.
+    unsafe {
+        if size_of::<T>() <= 2 {
+            return from.cast::<T>().read_volatile();
         }
-        let mut words = [0_u32; 10];
-        const {
-            assert!(
-                size_of::<T>() <= 40 && (size_of::<T>() <= 2 || size_of::<T>().is_multiple_of(4))
-            )
-        };
-        // SAFETY: the bytes are within the packet, BPF reads a packet at any alignment, and any
-        // bytes are a valid `T`. Left to the compiler, a header would be copied byte by byte.
-        unsafe {
-            if size_of::<T>() <= 2 {
-                return Some((from as *const T).read_volatile());
-            }
-            for (at, word) in words.iter_mut().take(size_of::<T>() / 4).enumerate() {
-                *word = (from as *const u32).add(at).read_volatile();
-            }
-            Some(core::mem::transmute_copy(&words))
+        for (at, word) in words.iter_mut().take(size_of::<T>() / 4).enumerate() {
+            *word = from.cast::<u32>().add(at).read_volatile();
         }
+        core::mem::transmute_copy(&words)
     }
 }
 

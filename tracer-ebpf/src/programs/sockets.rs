@@ -20,7 +20,7 @@ use crate::{
     backup,
     filter::Tracking,
     flood::DropBuckets,
-    follow,
+    follow, held,
     kernel::{
         KernelPtr, address_of, field, member, netns_of_socket, set_addresses, tuple_of_socket,
     },
@@ -55,11 +55,20 @@ fn handshake(ctx: &SockOpsContext) -> Option<()> {
     };
     // SAFETY: the context is the helper's argument.
     let cookie = unsafe { bpf_get_socket_cookie(ctx.as_ptr()) };
-    let entry = SOCKETS.get(cookie);
-    if entry.is_none() && backup::find_socket(cookie) == Tracking::Ignore {
-        return None;
-    }
     let socket = || address_of(field!(ctx.ops, __bindgen_anon_2.sk));
+    let key_of_syn = || key::segment(member!(socket(), tcp_write_seq));
+    match held::is_on().then(|| held::calls::waiting(cookie)).flatten() {
+        Some(call) if hook == hook::OPENED => {
+            call.key = key_of_syn();
+            tuple_of(ctx, &mut call.opening.tuple);
+            return None;
+        }
+        // Its handshake has passed no tc hook.
+        Some(_) => held::calls::release(cookie),
+        None => {}
+    }
+    (backup::find_socket(cookie) != Tracking::Ignore || SOCKETS.get(cookie).is_some()).then_some(())?;
+    let entry = SOCKETS.get(cookie);
     let mut tuple = Tuple::new_zeroed();
     tuple_of(ctx, &mut tuple);
     let (netns, info) = match entry {
@@ -79,7 +88,7 @@ fn handshake(ctx: &SockOpsContext) -> Option<()> {
         }
     };
     let key = if hook == hook::OPENED {
-        let key = key::segment(member!(socket(), tcp_write_seq));
+        let key = key_of_syn();
         follow::follow_socket(&tuple, key, &info);
         key
     } else {
@@ -117,7 +126,9 @@ fn retransmission(socket: KernelPtr, skb: KernelPtr) -> Option<()> {
     }
     let mut tuple = Tuple::new_zeroed();
     tuple_of_socket(socket, &mut tuple);
-    let key = key::segment(member!(socket, tcp_snd_una));
+    let oldest = member!(socket, tcp_snd_una);
+    held::disturb_connection(oldest);
+    let key = key::segment(oldest);
     // Storing the key lets a drop of this segment be reported even after NAT.
     follow::follow_established(&tuple, key).then_some(())?;
     let (len, mss): (u32, u32) = (member!(skb, skb_len), member!(socket, tcp_mss));

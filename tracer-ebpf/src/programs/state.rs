@@ -5,13 +5,13 @@ use aya_ebpf::{
     maps::{Array, LruHashMap},
 };
 use tracer_ebpf::{
-    key::mix,
+    key::{hash_address, mix},
     packet::{Packet, Tuple},
     settings::{TUPLE_SPILL_CAPACITY, counter},
 };
 
 use crate::{
-    flood::{DropBuckets, hash_address},
+    flood::DropBuckets,
     maps::{Epoch, epoch},
     table::{Slot, Table},
 };
@@ -53,7 +53,12 @@ impl HookPoint {
     /// Returns the point at which a tc or XDP hook sees `packet`.
     #[inline(always)]
     pub fn new(hook: u32, ifindex: u32, packet: &Packet) -> Self {
-        Self(ifindex << 10 | u32::from(packet.ttl) << 2 | hook)
+        Self::at(hook, ifindex, packet.ttl)
+    }
+
+    #[inline(always)]
+    pub fn at(hook: u32, ifindex: u32, ttl: u8) -> Self {
+        Self(ifindex << 10 | u32::from(ttl) << 2 | hook)
     }
 }
 

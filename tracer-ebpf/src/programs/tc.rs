@@ -7,7 +7,7 @@ use aya_ebpf::{
 };
 use tracer_ebpf::{
     packet::{Packet, fragment, kind},
-    parse::{Bytes, hide_fields, parse, skip_ethernet},
+    parse::{Bytes, hidden, hide_fields, parse, skip_ethernet},
     record::{Sighting, hook},
 };
 use zerocopy::FromZeros;
@@ -15,7 +15,8 @@ use zerocopy::FromZeros;
 use crate::{
     connections,
     filter::Tracking,
-    follow, fragments,
+    first_look, follow, fragments,
+    held::{self, Next, Step},
     kernel::{address_of, field},
     maps::{PacketBytes, emit_packet, header, setting},
     measure, paged, queues,
@@ -38,31 +39,44 @@ fn read_directly(ctx: &TcContext, ethernet: bool, packet: &mut Packet) -> bool {
 }
 
 #[inline(never)]
-fn read_with_helper(skb: &Skb<'_>, ethernet: bool, packet: &mut Packet) -> bool {
+fn read_with_helper(ctx: &TcContext, start: u32, ethernet: bool, packet: &mut Packet) -> bool {
     *packet = Packet::new_zeroed();
-    read(skb, ethernet, packet).is_some()
+    read(&Skb { ctx, start }, ethernet, packet).is_some()
 }
 
 /// Measures every TCP segment. Most are data or ACKs, which are never reported and so need no more.
 #[inline(always)]
 fn observe(ctx: &TcContext, hook: u32, ethernet: bool) {
     let start = if ethernet { 0 } else { ip_offset(ctx) };
-    if !measure::on_packet(ctx, hook, ethernet, start) {
-        trace(ctx, hook, ethernet, start);
+    let (step, id) = match start {
+        0 => first_look::take(ctx, hook, ethernet),
+        _ => (Step::to(Next::MeasureAndFollow), 0),
+    };
+    if step == Step::DONE {
+        return;
+    }
+    let (step, id) = (Step(hidden(step.0.into()) as u32), hidden(id));
+    if held::is_on() {
+        step.release();
+    }
+    let is_measured = step.is(Next::Measure) || step.is(Next::MeasureAndFollow);
+    let is_plain = is_measured && measure::on_packet(ctx, hook, ethernet, start, id);
+    if !is_plain && (step.is(Next::Follow) || step.is(Next::MeasureAndFollow)) {
+        trace(ctx, hook, ethernet, start, id);
     }
 }
 
 /// Reports the packet if its flow is followed. Its frame is never on the stack with that of measuring.
 #[inline(never)]
-fn trace(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) {
-    follow_packet(ctx, hook, ethernet, start);
+fn trace(ctx: &TcContext, hook: u32, ethernet: bool, start: u32, id: u64) {
+    follow_packet(ctx, hook, ethernet, start, id);
 }
 
 #[inline(always)]
-fn follow_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) -> Option<()> {
+fn follow_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32, id: u64) -> Option<()> {
     let packet = &mut Packet::new_zeroed();
     if start != 0 || !read_directly(ctx, ethernet, packet) {
-        read_with_helper(&Skb { ctx, start }, ethernet, packet).then_some(())?;
+        read_with_helper(ctx, start, ethernet, packet).then_some(())?;
         if setting!(reads_kernel) != 0 && LinearData::of(ctx).ends_before(ctx) {
             paged::store(address_of(ctx.skb.skb), packet);
         }
@@ -81,21 +95,25 @@ fn follow_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) -> Opti
         {
             return None;
         }
-        kind::DATAGRAM if follow::can_skip_datagram(packet, point) => return None,
+        kind::DATAGRAM if follow::can_skip_datagram(packet, point, id) => return None,
         _ => {}
     }
     hide_fields(packet);
+    // SAFETY: the context is the helper's argument.
+    let socket = unsafe { bpf_get_socket_cookie(ctx.skb.skb.cast()) };
+    held::disturb(packet, socket);
     if packet.kind == kind::ICMP_ERROR {
         connections::note_drop(&packet.tuple);
     }
-    // SAFETY: the context is the helper's argument.
-    let socket = unsafe { bpf_get_socket_cookie(ctx.skb.skb.cast()) };
     let mut tracking = follow::on_packet(packet, point, socket);
     if tracking == Tracking::Ignore && hook == hook::TC_INGRESS && packet.kind == kind::DATAGRAM {
         tracking = follow::on_unknown_datagram(packet, point);
     }
     (tracking != Tracking::Ignore).then_some(())?;
-    report(ctx, packet, &HookContext { socket, hook, dns: tracking.dns(), start, ethernet });
+    report(ctx, packet, &HookContext { socket, hook: hook as u8, dns: tracking.dns() as u8, start, ethernet });
+    if held::is_on() {
+        held::gates::note_reported(ctx, hook, packet, socket, tracking);
+    }
     if packet.fragment == fragment::FIRST && packet.kind == kind::DATAGRAM {
         fragments::store_first(packet);
     }
@@ -105,10 +123,10 @@ fn follow_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32) -> Opti
 /// The arguments of [`report`], in a struct because a BPF function takes at most five.
 struct HookContext {
     socket: u64,
-    hook: u32,
-    dns: u32,
     /// The offset at which the packet was read.
     start: u32,
+    hook: u8,
+    dns: u8,
     ethernet: bool,
 }
 
@@ -121,12 +139,12 @@ fn report(ctx: &TcContext, packet: &Packet, context: &HookContext) {
     let whole = field!(ctx.skb.skb, len).wrapping_sub(context.start);
     let source = PacketBytes { headers: packet.headers_len(), readable: whole, whole, copy };
     emit_packet(source, |record: &mut Sighting| {
-        record.header = header(context.hook, 0, context.socket, field!(ctx.skb.skb, ifindex));
+        record.header = header(context.hook.into(), 0, context.socket, field!(ctx.skb.skb, ifindex));
         record.packet = *packet;
         record.mark = field!(ctx.skb.skb, mark);
         record.arrived_by = field!(ctx.skb.skb, ingress_ifindex);
         record.macs = LinearData::of(ctx).load(0).filter(|_| context.ethernet).unwrap_or_default();
-        record.dns = context.dns;
+        record.dns = context.dns.into();
     });
 }
 

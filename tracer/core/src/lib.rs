@@ -25,7 +25,7 @@ mod verdict;
 mod world;
 
 pub use audit::frontends_to_audit;
-pub use dedup::Deduplicator;
+pub use dedup::{Deduplicator, Event};
 pub use engine::{Engine, Output};
 pub use flows::{is_always_harmless, is_completed_transmission};
 pub use peers::{NodeTraffic, Peers};

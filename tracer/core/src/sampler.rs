@@ -71,7 +71,8 @@ impl Sampler {
                 | Observation::Socket(_)
                 | Observation::Probe(_)
                 | Observation::ProbeEnded { .. }
-                | Observation::Repeats(_),
+                | Observation::Repeats(_)
+| Observation::RepeatedLookups(_),
                 None,
             ) => return,
             _ => Owner::Node,

@@ -15,6 +15,7 @@ use tracer_core::model::{
     },
 };
 use tracer_ebpf::{
+    dns::Message,
     packet::{self as wire, kind, tunnel},
     record::{self, hook},
 };
@@ -26,22 +27,6 @@ use super::{names::Names, sent::SentPackets};
 pub fn decode(names: &Names, sent: &mut SentPackets, bytes: &[u8]) -> Option<Observation> {
     let (header, _) = record::Header::read_from_prefix(bytes).ok()?;
     let (time, netns) = (Time(header.time), NetnsId(header.netns));
-    let call = |syscall| {
-        let call = record::Call::read_from_bytes(bytes).ok()?;
-        let command = String::from_utf8_lossy(call.command.split(|byte| *byte == 0).next()?).into();
-        let (socket, dst) = (SocketId(header.socket), SocketAddr::new(ip(call.dst), call.dst_port));
-        let proto = Protocol::numbered(call.protocol.into())?;
-        Some(Observation::Call(Call {
-            time,
-            syscall,
-            netns,
-            socket,
-            proto,
-            dst,
-            pid: call.pid,
-            command,
-        }))
-    };
     let socket = |step: fn(&record::Socket) -> SocketStep| {
         let event = record::Socket::read_from_bytes(bytes).ok()?;
         let (socket, key) = (socket_id(header.socket), PacketKey(event.key));
@@ -63,7 +48,7 @@ pub fn decode(names: &Names, sent: &mut SentPackets, bytes: &[u8]) -> Option<Obs
             };
             let (record, rest) = record::Sighting::ref_from_prefix(bytes).ok()?;
             tracing::debug!("hook {}: reported packet {:x}", header.hook, record.packet.key);
-            sighting(record, point, rest)
+            sighting(record, point, captured_after(rest))
         }
         hook::DROP => {
             let (record, rest) = record::Drop::read_from_prefix(bytes).ok()?;
@@ -79,10 +64,9 @@ pub fn decode(names: &Names, sent: &mut SentPackets, bytes: &[u8]) -> Option<Obs
                 stack: names.stack(&record.site.stack),
                 segment_size: u16::try_from(record.gso_size).ok().filter(|size| *size != 0),
             };
-            sighting(&record.sighting, Point::Drop(Arc::new(drop)), rest)
+            sighting(&record.sighting, Point::Drop(Arc::new(drop)), captured_after(rest))
         }
-        hook::CONNECT => call(Syscall::Connect),
-        hook::SENDMSG => call(Syscall::Sendmsg),
+        hook::CONNECT | hook::SENDMSG => call(record::Call::ref_from_bytes(bytes).ok()?),
         hook::OPENED => socket(|_| SocketStep::Opened),
         hook::ESTABLISHED => socket(|_| SocketStep::Established),
         hook::RETRANSMIT => socket(|event| SocketStep::Retransmitted {
@@ -91,6 +75,20 @@ pub fn decode(names: &Names, sent: &mut SentPackets, bytes: &[u8]) -> Option<Obs
         }),
         _ => None,
     }
+}
+
+pub fn call(call: &record::Call) -> Option<Observation> {
+    let record::Header { time, socket, netns, hook, .. } = call.header;
+    Some(Observation::Call(Call {
+        time: Time(time),
+        syscall: if hook == hook::CONNECT { Syscall::Connect } else { Syscall::Sendmsg },
+        netns: NetnsId(netns),
+        socket: SocketId(socket),
+        proto: Protocol::numbered(call.protocol.into())?,
+        dst: SocketAddr::new(ip(call.dst), call.dst_port),
+        pid: call.pid,
+        command: String::from_utf8_lossy(call.command.split(|byte| *byte == 0).next()?).into(),
+    }))
 }
 
 pub fn ip(address: wire::Address) -> IpAddr {
@@ -114,14 +112,18 @@ pub fn tuple(tuple: &wire::Tuple) -> Option<Tuple> {
     })
 }
 
-fn captured(rest: &[u8]) -> Option<Captured> {
+pub fn captured(start: &[u8], whole_len: u32) -> Captured {
+    Captured { start: bytes::Bytes::copy_from_slice(start), whole_len }
+}
+
+/// The packet's bytes that follow a record, if it has them.
+fn captured_after(rest: &[u8]) -> Option<Captured> {
     let (lengths, bytes) = record::Lengths::read_from_prefix(rest).ok()?;
-    let start = bytes::Bytes::copy_from_slice(bytes.get(..lengths.captured as usize)?);
-    Some(Captured { start, whole_len: lengths.whole })
+    Some(captured(bytes.get(..lengths.captured as usize)?, lengths.whole))
 }
 
 #[inline(always)]
-fn sighting(record: &record::Sighting, point: Point, rest: &[u8]) -> Option<Observation> {
+pub fn sighting(record: &record::Sighting, point: Point, bytes: Option<Captured>) -> Option<Observation> {
     let [dst, src]: [[u8; 6]; 2] = zerocopy::transmute!(record.macs);
     Some(Observation::Packet(Sighting {
         time: Time(record.header.time),
@@ -131,7 +133,7 @@ fn sighting(record: &record::Sighting, point: Point, rest: &[u8]) -> Option<Obse
         socket: socket_id(record.header.socket),
         arrived_by: link(record.arrived_by),
         mark: record.mark,
-        bytes: captured(rest),
+        bytes,
         frame: (record.macs != [0; 12]).then_some(Frame { src: Mac(src), dst: Mac(dst) }),
     }))
 }
@@ -186,16 +188,8 @@ fn packet(packet: &wire::Packet, is_dns: bool) -> Option<Packet> {
 
 /// None for what is sent to port 53 and is not a standard query or its response.
 fn dns(head: [u8; 8]) -> Option<Dns> {
-    const RESPONSE: u16 = 0x8000;
-    const OPCODE: u16 = 0x7800;
-    const RESPONSE_CODE: u16 = 0x000f;
-    let words: [[u8; 2]; 4] = zerocopy::transmute!(head);
-    let [id, flags, questions, _] = words.map(u16::from_be_bytes);
-    match (flags & (RESPONSE | OPCODE), questions) {
-        (0, 1) => Some(Dns::Query { id }),
-        (RESPONSE, 0 | 1) => {
-            Some(Dns::Response { id, code: ResponseCode((flags & RESPONSE_CODE) as u8) })
-        }
-        _ => None,
-    }
+    Message::read(head).map(|Message { id, is_response, code }| match is_response {
+        true => Dns::Response { id, code: ResponseCode(code) },
+        false => Dns::Query { id },
+    })
 }

@@ -1,5 +1,7 @@
 //! What the kernel programs report: their records, and their counts. Reading either never blocks.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use aya::{
     Ebpf,
@@ -7,10 +9,10 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use tokio::io::{Interest, unix::AsyncFd};
-use tracer_core::model::{
+use tracer_core::{Event, model::{
     net::Time,
     observation::{Counters, Observation},
-};
+}};
 use tracer_ebpf::{
     connection::{PACKETS_EACH_TURN, TURN},
     record::{Dequeued, Header, Measured, hook},
@@ -19,7 +21,7 @@ use tracer_ebpf::{
 use zerocopy::FromBytes;
 
 use super::{
-    counters::CounterMaps, decode::decode, measures::Period, names::Names, sent::SentPackets,
+    counters::CounterMaps, decode::decode, held::Sweeper, held_flow::HeldReader, measures::Period, names::Names, sent::SentPackets,
     take_map,
 };
 
@@ -32,6 +34,8 @@ pub struct Batch {
     pub records: usize,
     /// The time of the last of them.
     pub until: Option<Time>,
+    /// Whether the kernel is counting flows fast enough to call for the next reading soon.
+    pub has_many_counts: bool,
 }
 
 impl Batch {
@@ -47,17 +51,20 @@ pub struct Events {
     sent: SentPackets,
     counters: CounterMaps,
     pub period: Period,
+    held: HeldReader,
+    /// None unless the kernel may hold flows.
+    pub sweeper: Option<Sweeper>,
 }
 
 impl Events {
     /// `logs` says whether the programs send debug output.
-    pub(super) fn take(ebpf: &mut Ebpf, names: Names, period: Period, logs: bool) -> Result<Self> {
+    pub(super) fn take(ebpf: &mut Ebpf, names: Names, period: Period, held: HeldReader, logs: bool) -> Result<Self> {
         let ring = take_map(ebpf, "EVENTS")?;
         // SAFETY: the ring owns its descriptor, and keeps it open until it is dropped.
         let ring = unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }?;
         let logger = logs.then(|| EbpfLogger::init(ebpf)).transpose()?;
         let (sent, counters) = (SentPackets::take(ebpf)?, CounterMaps::take(ebpf)?);
-        Ok(Self { ring, logger, names, sent, counters, period })
+        Ok(Self { ring, logger, names, sent, counters, period, held, sweeper: None })
     }
 
     /// Waits until the ring may have a record.
@@ -66,11 +73,22 @@ impl Events {
         Ok(())
     }
 
-    /// Adds the observations that the ring's next few records make.
-    pub fn drain(&mut self, observations: &mut Vec<Observation>) -> Batch {
+    /// Has the kernel release the flows that it has held for `least_age`. They come with the next
+    /// records, and so do its latest counts.
+    pub fn sweep(&mut self, least_age: Duration) -> Result<()> {
+        let Some(sweeper) = &mut self.sweeper else { return Ok(()) };
+        if self.counters.has_grown(counter::GATES_OPENED)? {
+            sweeper.note_gate_opened();
+        }
+        sweeper.sweep(least_age)
+    }
+
+    /// Adds the events that the ring's next few records make.
+    pub fn drain(&mut self, events: &mut Vec<Event>) -> Batch {
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }
+        self.sweeper.iter_mut().for_each(Sweeper::collect_batches);
         let mut batch = Batch::default();
         while batch.records < BATCH
             && let Some(record) = self.ring.get_mut().next()
@@ -85,11 +103,17 @@ impl Events {
                 hook::DEQUEUED => {
                     Dequeued::ref_from_bytes(&record).iter().for_each(|it| self.period.add_wait(it))
                 }
-                _ => observations.extend(decode(&self.names, &mut self.sent, &record)),
+                hook::HELD => drop(self.held.read(&record, events)),
+                _ => events.extend(decode(&self.names, &mut self.sent, &record).map(Event::Seen)),
             }
         }
         if let Some(until) = batch.until.filter(|_| self.period.is_full()) {
-            observations.extend(self.period.end(until));
+            events.extend(self.period.end(until).map(Event::Seen));
+        }
+        // The counts were collected first, so their examples have all been read by now.
+        if let Some(Sweeper { sums, .. }) = self.sweeper.as_mut().filter(|_| batch.emptied_ring()) {
+            batch.has_many_counts = sums.are_many();
+            events.extend(sums.take(crate::host::now()).map(Event::Seen));
         }
         batch
     }

@@ -7,6 +7,8 @@ mod counters;
 mod decode;
 mod events;
 mod filter;
+mod held;
+mod held_flow;
 mod kernel;
 mod measures;
 mod names;
@@ -30,11 +32,13 @@ use aya::{
 };
 pub use cgroup::Watched;
 pub use events::Events;
+pub use held::HOLD;
 pub use kernel::KERNEL_BTF;
 pub use privileges::check_privileges;
 pub use probes::Probes;
 pub use tc::TcMode;
 use tracer_core::model::{
+    filter::Filter,
     host::Host,
     mode::Mode,
     net::{IfIndex, NetnsId, Protocol},
@@ -49,6 +53,8 @@ use zerocopy::IntoBytes;
 use self::{
     cgroup::CgroupHooks,
     filter::FilterMaps,
+    held::Sweeper,
+    held_flow::HeldReader,
     kernel::{Features, Kernel},
     measures::Period,
     names::Names,
@@ -81,6 +87,13 @@ pub struct Config {
     pub mode: Mode,
 }
 
+impl Config {
+    /// Whether the kernel may hold flows back and count them. It keeps no payload, and no hop at XDP.
+    fn holds_flows(&self) -> bool {
+        self.mode.is_monitor() && self.xdp.is_empty() && self.snaplen.unwrap_or(0) == 0
+    }
+}
+
 /// Every hook detaches when this is dropped.
 pub struct Capture {
     ebpf: Ebpf,
@@ -100,7 +113,7 @@ pub struct Capture {
 
 impl Capture {
     /// Loads the maps. Nothing is attached yet.
-    pub fn load(config: &Config) -> Result<(Self, Events)> {
+    pub fn load(config: &Config, filter: &Filter) -> Result<(Self, Events)> {
         let is_monitor = config.mode.is_monitor();
         let kernel = Kernel::read(&config.btf)?;
         let features = Features::of(&kernel);
@@ -123,6 +136,8 @@ impl Capture {
             flood_burst: if is_monitor { 256 } else { 16_384 },
             every_fin: (!is_monitor).into(),
             samples: is_monitor.into(),
+            holds: config.holds_flows().into(),
+            by_source: filter.names_a_client().into(),
             logs: logs.into(),
             reads_kernel: features.can_be_read.into(),
             unspecified_reason: kernel.unspecified_reason(),
@@ -150,7 +165,8 @@ impl Capture {
         }
         let names = Names::new(kernel.drop_reasons, &config.btf);
         let period = Period::new(config.mode, kernel.reset_reasons, host::now());
-        let events = Events::take(&mut ebpf, names, period, logs)?;
+        let held = HeldReader { ports: tunnel_ports, captures: config.snaplen.is_some() };
+        let events = Events::take(&mut ebpf, names, period, held, logs)?;
         let capture = Self {
             features,
             filter: FilterMaps::take(&mut ebpf)?,
@@ -239,6 +255,14 @@ impl Capture {
         let why = queues.err().map(|error| brief(&error));
         Ok(why
             .map(|why| Observation::Blind(format!("the time that packets wait in queues ({why})"))))
+    }
+
+    /// Lets the kernel count a busy node's successes, if the run allows that. Without it, they are
+    /// all followed in full.
+    pub fn begin_counting(&mut self, config: &Config) -> Option<Sweeper> {
+        let started = config.holds_flows().then(|| Sweeper::start(&mut self.ebpf))?;
+        let warn = |error: &_| tracing::warn!("the kernel cannot count flows: {}", brief(error));
+        started.inspect_err(warn).ok()
     }
 
     fn attach_cgroup(&mut self, watched: Option<&Watched>) -> Result<String> {

@@ -5,14 +5,15 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use aya::{
     Ebpf,
-    maps::{HashMap, MapData},
+    maps::{Array, MapData},
 };
 use tracer_core::model::net::SocketId;
+use tracer_ebpf::settings::PROBE_SLOTS;
 
 use super::take_map;
 
 #[derive(Clone)]
-pub struct Probes(Arc<Mutex<HashMap<MapData, u64, u8>>>);
+pub struct Probes(Arc<Mutex<Array<MapData, u64>>>);
 
 impl Probes {
     pub(super) fn take(ebpf: &mut Ebpf) -> Result<Self> {
@@ -21,6 +22,6 @@ impl Probes {
 
     /// Marks a socket as a probe's. The map forgets the oldest.
     pub fn announce(&self, socket: SocketId) -> Result<()> {
-        Ok(self.0.lock().expect("no holder of this lock panics").insert(socket.0, 1, 0)?)
+        Ok(self.0.lock().expect("no holder of this lock panics").set(socket.0 as u32 % PROBE_SLOTS, socket.0, 0)?)
     }
 }

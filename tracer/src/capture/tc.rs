@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use aya::{
     Ebpf,
     programs::{
@@ -50,6 +50,8 @@ pub struct TcHooks {
     is_waiting: bool,
     /// The ids of our programs that are loaded.
     ours: BTreeSet<u32>,
+    /// Why each of the others could not be.
+    refused: BTreeMap<&'static str, String>,
     filter_changes: Notifications,
     /// Last, so that this run counts as alive until its filters are gone.
     clsact: Clsact,
@@ -65,6 +67,7 @@ impl TcHooks {
             checked: Instant::now(),
             is_waiting: false,
             ours: BTreeSet::new(),
+            refused: BTreeMap::new(),
             filter_changes: Notifications::of(&[nix::libc::RTNLGRP_TC])?,
             clsact: Clsact::new()?,
         })
@@ -160,7 +163,12 @@ impl TcHooks {
         };
         let program: &mut SchedClassifier = program(ebpf, name)?;
         if program.fd().is_err() {
-            program.load()?;
+            // The verifier would take as long to refuse it again for each interface.
+            if let Some(error) = self.refused.get(name) {
+                bail!("{error}");
+            }
+            let loaded = program.load().map_err(anyhow::Error::from);
+            loaded.inspect_err(|error| drop(self.refused.insert(name, brief(error))))?;
             self.ours.insert(program.info()?.id());
         }
         if self.mode == TcMode::Auto {

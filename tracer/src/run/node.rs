@@ -74,7 +74,7 @@ impl Node {
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most))?;
         // Before Linux 5.11 maps count as locked memory. If this fails there, loading says so.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
-        let (capture, events) = Capture::load(&config.capture)?;
+        let (capture, events) = Capture::load(&config.capture, &run.filter)?;
         capture.identity.choose();
         let namespaces = Namespaces::new(&config.host_root)?;
         run.netns = namespaces.node;
@@ -113,6 +113,7 @@ impl Node {
         let Follower { capture, watcher, run, .. } = &mut self.follower;
         let mut hooked = capture.attach(&self.config.capture, &watcher.host)?;
         hooked.extend(capture.begin_measuring(run.netns)?);
+        self.events.sweeper = capture.begin_counting(&self.config.capture);
         let (firewalls, (done, baseline)) = (self.answerer.firewalls.clone(), oneshot::channel());
         background::spawn(move || async move {
             firewalls.take_baseline().await;

@@ -3,7 +3,7 @@
 use std::{io, time::Duration};
 
 use tracer_core::{
-    Deduplicator, Engine, Output, Sampler,
+    Deduplicator, Engine, Event, Output, Sampler,
     model::{mode::Mode, observation::Observation},
 };
 
@@ -31,7 +31,11 @@ impl Pipeline {
     }
 
     pub fn observe(&mut self, observation: Observation) {
-        self.deduplicator.push(observation);
+        self.take(Event::Seen(observation));
+    }
+
+    pub fn take(&mut self, event: Event) {
+        self.deduplicator.take(event);
         while let Some(observation) = self.deduplicator.poll() {
             let copy = self.recording.as_ref().map(|_| observation.clone());
             let flow = self.engine.handle(observation);

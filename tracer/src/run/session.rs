@@ -219,6 +219,7 @@ impl Running {
             Ok(()) => timeout(STALL, sources.await_last_change(pipeline)).await.unwrap_or(Ok(())),
             error => error,
         };
+        result = result.and(sources.events.sweep(Duration::ZERO));
         for _ in 0..MOST_BATCHES {
             let drained = sources.drain(pipeline);
             let is_drained = matches!(drained, Ok(true));

@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tracer_core::model::{
+use tracer_core::{Event, model::{
     net::Time,
     observation::{Counters, Observation},
-};
+}};
 
 use super::{node_thread::NodeThread, pipeline::Pipeline};
-use crate::{capture::Events, host};
+use crate::{capture::{Events, HOLD}, host};
 
 /// The counts of drops are passed on this often, and a count of lost events at once.
 const COUNT_DROPS_EVERY: Duration = Duration::from_millis(500);
@@ -73,6 +73,9 @@ impl Sources {
     /// sends no notification.
     pub fn tick(&mut self, pipeline: &mut Pipeline, poll: bool) -> Result<()> {
         let now = host::now();
+        if poll {
+            self.events.sweep(HOLD)?;
+        }
         let is_drained = self.drain(pipeline)?;
         if self.events.period.is_over(now) {
             pipeline.extend(self.events.period.end(now));
@@ -107,13 +110,14 @@ impl Sources {
             // the ring read first and handled last, the core hears of each before its packets.
             let batch = self.events.drain(&mut records);
             (is_drained, count) = (batch.emptied_ring(), count + batch.records);
+            count += usize::from(batch.has_many_counts);
             self.read_until = batch.until.unwrap_or(self.read_until);
             pipeline.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()));
             received = received.and_then(|()| self.node.receive());
             for record in records.drain(..) {
                 // What happened on an interface comes before the news that it has gone.
                 pipeline.extend(std::iter::from_fn(|| self.node.observed_by(time_of(&record)?)));
-                pipeline.observe(record);
+                pipeline.take(record);
             }
         }
         if is_drained {
@@ -142,8 +146,13 @@ impl Sources {
 }
 
 /// When the kernel made one of the ring's records.
-fn time_of(record: &Observation) -> Option<Time> {
-    match record {
+fn time_of(record: &Event) -> Option<Time> {
+    let observation = match record {
+        Event::Seen(observation) => observation,
+        Event::Example { steps, .. } => steps.first()?,
+        Event::StillOpen { .. } => return None,
+    };
+    match observation {
         Observation::Packet(sighting) => Some(sighting.time),
         Observation::Call(call) => Some(call.time),
         Observation::Socket(event) => Some(event.time),

@@ -38,6 +38,16 @@ const MOST_WAITING: u32 = 1 << 16;
 /// The usual number of a connection's tuples: one before NAT, one after DNAT and one after SNAT.
 const USUAL_ALIASES: usize = 3;
 
+/// What a live run has to tell. A key is that of a flow's first packet.
+#[derive(Debug)]
+pub enum Event {
+    Seen(Observation),
+    /// All that was seen of a flow under which the kernel will count others.
+    Example { key: PacketKey, steps: Vec<Observation> },
+    /// The tuples of a connection that the kernel has counted, and no longer keeps.
+    StillOpen { key: PacketKey, aliases: Vec<Tuple> },
+}
+
 /// What becomes of one observation. A key is that of its connection's SYN.
 #[derive(Clone, Copy)]
 enum Action {
@@ -88,7 +98,32 @@ impl Deduplicator {
         self.passed.pop_front()
     }
 
-    pub fn push(&mut self, observation: Observation) {
+    pub fn take(&mut self, event: Event) {
+        match event {
+            Event::Seen(observation) => self.push(observation),
+            Event::Example { key, steps } => self.pass_example(key, steps),
+            Event::StillOpen { key, aliases } => {
+                aliases.iter().for_each(|alias| self.by_tuple.insert(*alias, key));
+                self.counted.insert(key, Counted { aliases, fin: None });
+            }
+        }
+    }
+
+    /// An empty count follows the example, so that the engine keeps it for the counts to come.
+    fn pass_example(&mut self, key: PacketKey, steps: Vec<Observation>) {
+        let mut at = Time(0);
+        for step in &steps {
+            let Observation::Packet(hop) = step else { continue };
+            at = hop.time;
+            if hop.packet.kind == Kind::Syn {
+                self.pass_syn(key, hop.packet.tuple);
+            }
+        }
+        self.passed.extend(steps);
+        self.passed.push_back(Observation::Repeats(Repeats { like: key, at, durations_ns: Vec::new() }));
+    }
+
+    fn push(&mut self, observation: Observation) {
         if let Observation::Mode(mode) = observation {
             self.mode = mode;
         }

@@ -23,13 +23,12 @@ use crate::{
         host::{Host, HostChange},
         mode::Mode,
         net::{FlowId, SocketId, Time},
-        observation::{Observation, Repeats},
+        observation::Observation,
         packet::Sighting,
         query::{Connection, Query},
         report::{MonitorStatus, PacketOwner, Start, Verdict},
     },
     peers::{CrossNodeFlows, NodeTraffic, Peers},
-    rules,
     traffic::Intake,
     world::{GapKind, World},
 };
@@ -104,6 +103,7 @@ impl Engine {
                 self.flows.probe_ended(socket, result)
             }
             Observation::Repeats(repeats) => return self.count_repeats(repeats),
+            Observation::RepeatedLookups(lookups) => return self.count_repeated_lookups(&lookups),
             other => {
                 self.handle_state(other);
                 None
@@ -254,7 +254,8 @@ impl Engine {
             | Observation::Socket(_)
             | Observation::Probe(_)
             | Observation::ProbeEnded { .. }
-            | Observation::Repeats(_) => {}
+            | Observation::Repeats(_)
+            | Observation::RepeatedLookups(_) => {}
         }
     }
 
@@ -279,22 +280,6 @@ impl Engine {
         for id in self.states.matching(|state| state.counted().is_some_and(is_late)) {
             self.states.schedule(id, self.world.now);
         }
-    }
-
-    /// Gives the flow that the handshakes repeated.
-    fn count_repeats(&mut self, repeats: Repeats) -> Option<FlowId> {
-        let id = self.flows.opened_by(repeats.like)?;
-        let (flow, state) = (self.flows.get(id)?, self.states.get_mut(id)?);
-        let last = repeats.at;
-        state.repeats.add(repeats);
-        if rules::has_foreign_backend(flow, &self.world) {
-            // Flows to a wrong backend that go on are not rule lag, so this may change its judgement.
-            self.world.history.to_foreign_pods.extend_to(flow.asked.dst, last);
-            self.states.touch(id, self.world.now);
-        } else {
-            self.outputs.extend(state.repeats.count());
-        }
-        Some(id)
     }
 
     fn tick(&mut self, time: Time) {

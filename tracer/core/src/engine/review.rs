@@ -9,7 +9,7 @@ use crate::{
     judge::{Judgement, judge},
     model::{
         cause::Cause,
-        net::{FlowId, Protocol, Time},
+        net::{FlowId, Time},
         report::{FlowReport, Outcome},
     },
     rules,
@@ -165,9 +165,7 @@ fn report(
             if old.is_none_or(|old| !old.outcome.is_failure() && new.outcome.is_failure()) {
                 outputs.push_back(Output::Counted(new.clone()));
             }
-            if flow.proto() == Protocol::Tcp {
-                state.repeats.share(&judgement, flow.requests().count() > 1);
-            }
+            state.repeats.share(&judgement, flow);
         }
         state.shown = true;
         outputs.push_back(match flow.interest {

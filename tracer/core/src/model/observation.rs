@@ -9,10 +9,11 @@ use super::{
     baseline::Baseline,
     cluster::{ClusterChange, ClusterState},
     filter::{Filter, Ignore},
+    histogram::Histogram,
     host::{CniConfig, HostChange},
     mode::Mode,
     net::{IfIndex, NetnsId, PacketKey, ProbeId, Protocol, SocketId, Time, Tuple},
-    packet::Sighting,
+    packet::{ResponseCode, Sighting},
     query::{Answer, Connection, Query},
     threshold::Threshold,
     traffic::Traffic,
@@ -65,6 +66,7 @@ pub enum Observation {
         result: ProbeResult,
     },
     Repeats(Repeats),
+    RepeatedLookups(RepeatedLookups),
     Traffic(Box<Traffic>),
     Answer(Query, Answer),
     /// What the node has programmed for the cluster's Services.
@@ -186,15 +188,23 @@ pub enum ProbeResult {
     Failed(String),
 }
 
-/// Handshakes that went, hop for hop, just as another did. A monitor only counts them.
+/// Flows that began, hop for hop, just as another did. A monitor only counts them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Repeats {
-    /// The key of that other handshake's SYN.
+    /// The key of that other flow's first packet.
     pub like: PacketKey,
     /// When the last of them began.
     pub at: Time,
-    /// How long each of them took.
+    /// How long each of them took to get its first answer.
     pub durations_ns: Vec<u64>,
+}
+
+/// The DNS lookups of some [`Repeats`].
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RepeatedLookups {
+    pub like: PacketKey,
+    pub delays: Histogram,
+    pub codes: BTreeMap<ResponseCode, u64>,
 }
 
 /// Totals since the run began.

@@ -188,16 +188,16 @@ impl Sums {
         self.measures.merge(&other.measures);
         self.waits.merge(&other.waits);
         let (ours, theirs) = (&mut self.lookups, &other.lookups);
-        ours.count += theirs.count;
-        ours.resent += theirs.resent;
-        ours.overdue += theirs.overdue;
-        ours.answered_late += theirs.answered_late;
-        ours.answered_twice += theirs.answered_twice;
+        add(&mut ours.count, theirs.count);
+        add(&mut ours.resent, theirs.resent);
+        add(&mut ours.overdue, theirs.overdue);
+        add(&mut ours.answered_late, theirs.answered_late);
+        add(&mut ours.answered_twice, theirs.answered_twice);
         ours.delays.merge(&theirs.delays);
         theirs
             .codes
             .iter()
-            .for_each(|(code, count)| *ours.codes.entry(*code).or_default() += count);
+            .for_each(|(code, count)| add(ours.codes.entry(*code).or_default(), *count));
     }
 
     /// The segments and queries that were lost on their way to the server.

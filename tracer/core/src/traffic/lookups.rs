@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Intake, RowKey, RowNames, TrafficTally, intake::uplink_queries};
 use crate::{
     flows::{Flow, Lookup, PATIENCE},
-    model::{query::Query, traffic::Sums},
+    model::{observation::RepeatedLookups, query::Query, traffic::{Lookups, Sums, add}},
     world::World,
 };
 
@@ -75,6 +75,29 @@ impl Intake {
         }
         let evidence = uplink_queries(world).filter(|_| has_loss && world.has_traffic).collect();
         self.due(evidence, world.now)
+    }
+
+    /// Adds lookups that went just as a flow's did. `is_answered` says whether its answer arrived.
+    pub fn take_repeated_lookups(
+        &mut self,
+        flow: &Flow,
+        repeated: &RepeatedLookups,
+        is_answered: bool,
+        world: &World,
+        to: &mut TrafficTally,
+    ) {
+        let (count, mut new) = (repeated.delays.count(), Sums::default());
+        new.lookups = match is_answered {
+            _ if !flow.interest.counts() => return,
+            true => Lookups { count, delays: repeated.delays.clone(), codes: repeated.codes.clone(), ..Lookups::default() },
+            false => Lookups { count, overdue: count, ..Lookups::default() },
+        };
+        self.lately.merge(&new);
+        let (key, names) = self.row_of(flow, flow.destination(), world);
+        if let Some(row) = flow.is_in_view(world).then(|| to.row(&key, &names)).flatten() {
+            row.sums.merge(&new);
+            add(&mut row.queries, count);
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tracer_core::{
-    Deduplicator, Engine, Output,
+    Deduplicator, Engine, Event, Output,
     model::{
         cause::Cause,
         cluster::ClusterState,
@@ -100,7 +100,7 @@ impl Node {
 
     pub fn observe(&mut self, observation: Observation) {
         let Some(deduplicator) = &mut self.deduplicator else { return self.judge(observation) };
-        deduplicator.push(observation);
+        deduplicator.take(Event::Seen(observation));
         while let Some(passed) = self.deduplicator.as_mut().and_then(Deduplicator::poll) {
             self.judge(passed);
         }

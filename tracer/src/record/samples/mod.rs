@@ -454,6 +454,7 @@ pub fn observations() -> Vec<Observation> {
         traffic::observations(),
         gate::observations(),
         targets::observations(),
+        vec![traffic::repeated_lookups()],
     ]
     .concat()
 }

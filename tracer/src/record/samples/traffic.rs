@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use tracer_core::model::{
     histogram::{Bucket, Histogram},
-    net::{Protocol, Time},
-    observation::Observation,
+    net::{PacketKey, Protocol, Time},
+    observation::{Observation, RepeatedLookups},
+    packet::ResponseCode,
     query::{Answer, LinkCounters, LinkCounts},
     threshold::{Share, Threshold},
     traffic::{Measures, PathTraffic, QueuedFlow, Reset, ResetSender, Segments, Traffic},
@@ -21,6 +22,14 @@ pub fn observations() -> Vec<Observation> {
         traffic(),
         Observation::Answer(LinkCounters { link: LINK }.into(), Answer::LinkCounters(counts)),
     ]
+}
+
+pub fn repeated_lookups() -> Observation {
+    Observation::RepeatedLookups(RepeatedLookups {
+        like: PacketKey(77),
+        delays: Histogram { buckets: vec![Bucket { count: 5, sum_ns: 900 }] },
+        codes: [(ResponseCode(0), 2), (ResponseCode(3), 3)].into(),
+    })
 }
 
 fn thresholds() -> Observation {

@@ -13,7 +13,7 @@ use super::{
     packet::{Call, Sighting, SocketEvent},
     query::{Answer, Connection, Query},
     run::{Mode, Nanoseconds, Run},
-    traffic::{Threshold, Traffic},
+    traffic::{Histogram, Threshold, Traffic},
 };
 
 /// One record of a recording.
@@ -56,6 +56,7 @@ stored! { observation:
         Baseline(baseline: Baseline),
         PodWithoutNetwork(words: String),
         PeerEndpoints(endpoints: Vec<(SocketAddr, String)>),
+        RepeatedLookups(lookups: RepeatedLookups),
     }
 
     #[serde(rename_all = "lowercase")]
@@ -98,5 +99,11 @@ stored! { observation:
         like: PacketKey,
         at: Time,
         durations_ns: Vec<u64>,
+    }
+
+    struct RepeatedLookups {
+        like: PacketKey,
+        delays: Histogram,
+        codes: BTreeMap<u8, u64>,
     }
 }

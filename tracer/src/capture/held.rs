@@ -1,0 +1,156 @@
+//! The daemon's part in counting in the kernel: it sweeps the held flows, and collects the counts.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{Array, MapData, PerCpuArray, RingBuf},
+    programs::{SchedClassifier, TestRun, TestRunOptions},
+};
+use tracer_core::model::{
+    net::{PacketKey, Time},
+    observation::{Observation, RepeatedLookups, Repeats},
+    packet::ResponseCode,
+};
+use tracer_ebpf::held::{self, BATCH, HELD_CALLS, HELD_FLOWS, Sweep};
+use zerocopy::{FromBytes, transmute};
+
+use super::{program, take_map};
+
+/// A flow that has been held for this long is followed in full.
+pub const HOLD: Duration = Duration::from_millis(100);
+/// Nothing is left to sweep this long after a gate was last opened.
+const SWEEP_FOR: Duration = Duration::from_secs(3);
+/// A sixth of the repeats that their ring holds.
+const MANY: usize = 5000;
+
+type SweepBytes = [u8; size_of::<Sweep>()];
+type RepeatsBytes = [u8; size_of::<held::Repeats>()];
+
+pub struct Sweeper {
+    program: SchedClassifier,
+    orders: Array<MapData, SweepBytes>,
+    repeats: PerCpuArray<MapData, RepeatsBytes>,
+    batches: RingBuf<MapData>,
+    pub sums: RepeatSums,
+    /// Until when flows may be held.
+    busy_until: Instant,
+}
+
+impl Sweeper {
+    /// Lets the kernel programs hold flows from now on.
+    pub fn start(ebpf: &mut Ebpf) -> Result<Self> {
+        let loaded: &mut SchedClassifier = program(ebpf, "viptrace_sweep")?;
+        loaded.load()?;
+        let program = SchedClassifier::from_program_info(loaded.info()?, "viptrace_sweep".into())?;
+        let (orders, repeats) = (take_map(ebpf, "SWEEP")?, take_map(ebpf, "REPEATS")?);
+        let (batches, sums) = (take_map(ebpf, "BATCHES")?, RepeatSums::default());
+        let mut sweeper = Self { program, orders, repeats, batches, sums, busy_until: Instant::now() };
+        // The first sweep, with nothing held yet, shows whether the kernel allows it.
+        sweeper.run(false, HOLD)?;
+        sweeper.run(true, HOLD)?;
+        Ok(sweeper)
+    }
+
+    fn run(&mut self, is_on: bool, least_age: Duration) -> Result<()> {
+        /// The kernel wants a packet, which the program ignores.
+        const FRAME: [u8; 64] = [0; 64];
+        let order = Sweep { is_on: is_on.into(), next: 0, least_age: least_age.as_micros() as u32 };
+        let order: SweepBytes = transmute!(order);
+        self.orders.set(0, order, 0)?;
+        let repeat = HELD_FLOWS.max(HELD_CALLS);
+        self.program.test_run(TestRunOptions { data_in: Some(&FRAME), repeat, ..Default::default() })?;
+        Ok(())
+    }
+
+    pub fn note_gate_opened(&mut self) {
+        self.busy_until = Instant::now() + SWEEP_FOR;
+    }
+
+    /// Releases the flows that have been held for `least_age`, and collects every count so far.
+    pub fn sweep(&mut self, least_age: Duration) -> Result<()> {
+        if Instant::now() <= self.busy_until {
+            self.run(true, least_age).context("cannot sweep the flows that the kernel holds")?;
+            let unfinished = self.repeats.get(&0, 0)?;
+            self.collect_batches();
+            (0..).zip(unfinished.iter()).for_each(|(cpu, bytes)| self.sums.add(cpu, &transmute!(*bytes)));
+        }
+        Ok(())
+    }
+
+    /// Collects the full batches of counts.
+    pub fn collect_batches(&mut self) {
+        while let Some(record) = self.batches.next() {
+            held::Repeats::ref_from_bytes(&record).iter().for_each(|it| self.sums.add(it.processor, it));
+        }
+    }
+}
+
+/// Adds up the kernel's repeats by their example. Each is taken once, whether it is first read in a
+/// processor's unfinished batch or in the ring.
+#[derive(Default)]
+pub struct RepeatSums {
+    /// The number of each processor's repeats that have been taken.
+    taken: BTreeMap<u64, u64>,
+    by_example: BTreeMap<u64, (Vec<u64>, RepeatedLookups)>,
+}
+
+impl RepeatSums {
+    fn add(&mut self, processor: u64, batch: &held::Repeats) {
+        let taken = self.taken.entry(processor).or_default();
+        for number in (*taken).max(batch.total.saturating_sub(BATCH as u64))..batch.total {
+            let repeat = batch.latest[number as usize % BATCH];
+            let (flows, lookups) = self.by_example.entry(repeat.like).or_default();
+            flows.extend((repeat.lookup <= 1).then_some(u64::from(repeat.duration_ns)));
+            if repeat.lookup != 0 {
+                lookups.delays.add(Duration::from_nanos(repeat.duration_ns.into()));
+                *lookups.codes.entry(ResponseCode(repeat.code as u8)).or_default() += 1;
+            }
+        }
+        *taken = batch.total.max(*taken);
+    }
+
+    /// Whether so many have been added that their ring should be read more often.
+    pub fn are_many(&self) -> bool {
+        self.by_example.values().map(|(flows, _)| flows.len()).sum::<usize>() >= MANY
+    }
+
+    /// Gives what has been added since the last call.
+    pub fn take(&mut self, at: Time) -> impl Iterator<Item = Observation> {
+        std::mem::take(&mut self.by_example).into_iter().flat_map(move |(key, (durations_ns, lookups))| {
+            let like = PacketKey(key);
+            let lookups = (!lookups.codes.is_empty())
+                .then(|| Observation::RepeatedLookups(RepeatedLookups { like, ..lookups }));
+            [Observation::Repeats(Repeats { like, at, durations_ns })].into_iter().chain(lookups)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    #[test]
+    fn a_repeat_counts_once_however_often_its_batch_is_read() {
+        let (mut sums, mut batch) = (RepeatSums::default(), held::Repeats::new_zeroed());
+        let mut late = Vec::new();
+        for number in 0..100 {
+            batch.latest[number % BATCH].duration_ns = number as u32;
+            batch.total += 1;
+            // The ring has each full batch, and may deliver it after an equal reading of the map.
+            if number % 7 == 0 || number == 99 || (number + 1) % BATCH == 0 {
+                sums.add(3, &batch);
+                late.push(batch);
+            }
+        }
+        late.iter().for_each(|batch| sums.add(3, batch));
+        let expected = Repeats { like: PacketKey(0), at: Time(9), durations_ns: (0..100).collect() };
+        assert_eq!(Vec::from_iter(sums.take(Time(9))), [Observation::Repeats(expected)]);
+    }
+}
