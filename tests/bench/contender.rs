@@ -2,10 +2,11 @@
 
 use std::{
     fs::{self, File},
+    net::TcpStream,
     os::unix::fs::MetadataExt,
     process::Command,
     thread::sleep,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use lab::{Process, Program, Run, wait_for};
@@ -85,6 +86,31 @@ impl Tool {
     pub fn viptrace(stage: &Stage, arguments: &str) -> Self {
         let mut command = stage.lab.viptrace(stage.node(), arguments);
         Self::start(stage, command.args(["-o", "json"]), r#""type":"start""#)
+    }
+
+    pub fn wait_for_start(&self) {
+        let began = Instant::now();
+        while !self.output().contains(r#""type":"start""#) {
+            assert!(began.elapsed().as_secs() < 60, "it did not start: {}", self.output());
+            sleep(Duration::from_millis(5));
+        }
+    }
+
+    /// The body of one of a monitor's pages.
+    pub fn get(&self, stage: &Stage, path: &str) -> String {
+        let stream = stage.node().enter(|| TcpStream::connect("127.0.0.1:9477"));
+        lab::request(
+            stream.expect("it listens"),
+            &format!("GET {path} HTTP/1.1\r\nHost: node\r\n\r\n"),
+        )
+        .1
+    }
+
+    /// The flows that a monitor has counted since it started.
+    pub fn flows(&self, stage: &Stage) -> f64 {
+        let page = self.get(stage, "/metrics");
+        let series = page.lines().filter(|line| line.starts_with("viptrace_flows_total"));
+        series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
     }
 
     pub fn output(&self) -> String {

@@ -15,21 +15,14 @@ const STARTS: usize = 5;
 const REST: Duration = Duration::from_secs(60);
 
 pub fn run(stage: &Stage) {
-    let (lab, node) = (&stage.lab, stage.node());
-    let add = |number: u8| {
-        let pod = node.pod(&format!("many/p{number}"), number);
-        lab.list_pod(&pod.backend);
-        pod
-    };
-    // Numbers 2 and 3 are there already.
-    let _pods: Vec<Pod> = (4..PODS + 2).map(add).collect();
+    let _pods = pods(stage, 2..PODS);
     head();
     measure(stage, "250 pods", "", STARTS);
     stage.list_services(0..10_000);
     // These Services have no rules, so to the audit the node is not at rest.
     measure(stage, "250 pods, 10,000 Services in a file", "--no-audit", STARTS);
     measure(stage, "The same, while the audit finds all of them missing", "", STARTS);
-    let _api = ApiStub::start(lab, &[]);
+    let _api = ApiStub::start(&stage.lab, &[]);
     measure(
         stage,
         "10,000 Services from the API",
@@ -38,13 +31,23 @@ pub fn run(stage: &Stage) {
     );
 }
 
-pub fn head() {
+/// Starts the pods that take the node from one number of them to another. It begins with two.
+pub fn pods(stage: &Stage, counts: std::ops::Range<u8>) -> Vec<Pod> {
+    let add = |before: u8| {
+        let pod = stage.node().pod(&format!("many/p{before}"), before + 2);
+        stage.lab.list_pod(&pod.backend);
+        pod
+    };
+    counts.map(add).collect()
+}
+
+fn head() {
     let columns =
         ["Node", "First hook, s", "All hooks, s", "% of a core", "Resident MiB", "Maps MiB"];
     heading(&columns);
 }
 
-pub fn measure(stage: &Stage, name: &str, arguments: &str, starts: usize) {
+fn measure(stage: &Stage, name: &str, arguments: &str, starts: usize) {
     let (mut times, mut last) = (Vec::new(), None::<Tool>);
     for _ in 0..starts {
         last.take().map(Tool::stop);

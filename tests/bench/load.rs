@@ -76,7 +76,8 @@ impl Load {
                 SockRef::from(stream).set_send_buffer_size(4 * CHUNK)?;
             }
             let (datagrams, buffer) = ((sender, receiver), vec![0; CHUNK]);
-            let resolver = server.enter(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, RESOLVER_PORT)))?;
+            let resolver =
+                server.enter(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, RESOLVER_PORT)))?;
             resolver.set_read_timeout(PATIENCE)?;
             let query = lab::dns::query("example.test", TYPE::A, 0);
             Ok(Self { vip, listener, streams, datagrams, resolver, query, buffer })
@@ -143,4 +144,14 @@ pub fn repeat(length: Duration, mut step: impl FnMut()) -> (u32, Duration) {
         steps += BATCH;
     }
     (steps, began.elapsed())
+}
+
+/// Makes `count` steps, at `rate` a second or as fast as they go.
+pub fn paced(rate: u32, count: u32, mut step: impl FnMut(u32)) {
+    let began = Instant::now();
+    for number in 0..count {
+        step(number);
+        let due = Duration::from_secs((number + 1).into()) / rate;
+        std::thread::sleep(due.saturating_sub(began.elapsed()));
+    }
 }

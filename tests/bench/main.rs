@@ -7,7 +7,9 @@ mod contender;
 mod flood;
 mod idle;
 mod load;
+mod memory;
 mod overhead;
+mod processors;
 mod programs;
 mod sample;
 mod scale;
@@ -32,8 +34,14 @@ enum Part {
     Audit,
     /// The load on a real API server with 5,000 Nodes; only when named
     Api,
-    /// A million flows, and 100,000 Services; only when named
+    /// Memory under lookups, a scan and a million flows; only when named
+    Memory,
+    /// Each doubling of pods and Services; only when named
     Scale,
+    /// New connections on one processor, and on each doubling; only when named
+    Processors,
+    /// 50,000 routes that change; only when named
+    Routes,
     /// Recordings of 100 MB and 1 GB; only when named
     Recordings,
     /// Twenty minutes of churn; only when named
@@ -56,6 +64,8 @@ struct Options {
     overhead: overhead::Options,
     #[command(flatten)]
     api: api::Options,
+    #[command(flatten)]
+    memory: memory::Options,
 }
 
 fn main() {
@@ -75,6 +85,9 @@ fn main() {
             Part::Commands => commands::run(&stage),
             Part::Audit => audit::run(stage),
             Part::Api => api::run(&options.api),
+            Part::Memory => memory::run(&stage, &options.memory),
+            Part::Processors => processors::run(&stage, options.rounds),
+            Part::Routes => scale::routes(&stage),
             Part::Scale => scale::run(&stage),
             Part::Recordings => commands::long_recordings(&stage),
             Part::Soak => soak::run(&stage),

@@ -100,6 +100,17 @@ pub fn run(stage: &Stage, rounds: u16, Options { only, work, bursts }: &Options)
     }
 }
 
+/// The rate of new connections, in a unit that the machine's drift does not change.
+pub fn of_connections<'a>(stage: &Stage, tool: impl Into<Option<&'a Tool>>) -> f64 {
+    const BURSTS: u16 = 200;
+    let (twin, tool) = (stage.twin(), tool.into());
+    let mut loads = [Load::new(stage), Load::new(&twin)];
+    stage
+        .client()
+        .enter(|| pinned(|| measure(Work::Connections, BURSTS, &mut loads, tool)))
+        .steadied
+}
+
 /// For new sockets, the tracer's own CPU time is added to the time that the work took.
 fn measure(work: Work, bursts: u16, [load, twin]: &mut [Load; 2], tool: Option<&Tool>) -> Rate {
     // A hook on any cgroup slows every new connection on the machine a little, the yardstick's too.

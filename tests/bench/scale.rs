@@ -1,73 +1,84 @@
-//! The usual size, and ten times that: flows at once, and Services.
+//! What each doubling of pods and Services costs, and what many routes do.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr, UdpSocket},
+    fmt::Write as _,
     time::{Duration, Instant},
 };
 
-use lab::{Service, Vip};
-use socket2::{Domain, Protocol, Socket, Type};
+use lab::Pod;
 
-use crate::{contender::Tool, heading, idle, stage::Stage};
+use crate::{
+    contender::{Contender, Tool},
+    heading, idle,
+    load::paced,
+    overhead,
+    stage::Stage,
+};
 
-const FLOWS_A_SECOND: u32 = 20_000;
-const SOURCE_PORTS: u32 = 62_500;
-const FIRST_PORT: u16 = 9100;
+const WATCHED_FOR: Duration = Duration::from_secs(20);
+const ROUTES: u32 = 50_000;
 
 pub fn run(stage: &Stage) {
-    heading(&["Flows at once", "CPU, s", "Peak MiB", "Followed", "Lost", "Status"]);
-    let ports = FIRST_PORT..FIRST_PORT + (1_000_000 / SOURCE_PORTS) as u16;
-    stage.lab.add_services(ports.clone().map(|port| Service {
-        name: format!("flows/s{port}"),
-        target_port: port,
-        protocols: vec!["udp"],
-        ..Service::new(Vip("", port, 80), vec![stage.server().backend.clone()])
-    }));
-    // Conntrack's table is kernel-wide and smaller, so they go straight to the endpoints, past it.
-    stage.node().sh(&format!(
-        "nft 'add table ip flows
-        add chain ip flows in {{ type filter hook prerouting priority raw; }}
-        add rule ip flows in udp dport {}-{} notrack'",
-        ports.start, ports.end
-    ));
-    let bind = |port| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)).expect("a free port");
-    let servers: Vec<UdpSocket> = stage.server().enter(|| ports.map(bind).collect());
-    [100_000, 1_000_000].into_iter().for_each(|count| flows(stage, &servers, count));
-
-    println!();
-    idle::head();
-    for numbers in [0..10_000, 10_000..100_000] {
-        stage.list_services(numbers.clone());
-        idle::measure(stage, &format!("{} Services", numbers.end), "--no-audit", 1);
+    heading(&[
+        "Node",
+        "Start, s",
+        "Idle, % of a core",
+        "Resident MiB",
+        "Detaching, s",
+        "New connections, % of the floor",
+    ]);
+    let mut pods = Vec::new();
+    for count in [32, 64, 128, 250] {
+        pods.extend(idle::pods(stage, pods.len() as u8 + 2..count));
+        measure(stage, &format!("{count} pods"));
+    }
+    drop::<Vec<Pod>>(pods);
+    let mut listed = 0;
+    for count in [2500, 5000, 10_000, 20_000] {
+        stage.list_services(std::mem::replace(&mut listed, count)..count);
+        measure(stage, &format!("{count} Services"));
     }
 }
 
-/// Each flow is one datagram. All are sent before the first is forgotten.
-fn flows(stage: &Stage, servers: &[UdpSocket], count: u32) {
+fn measure(stage: &Stage, name: &str) {
+    let mut command = stage.lab.viptrace(stage.node(), "monitor -o json --no-audit");
+    let began = Instant::now();
+    let monitor = Tool::spawn(stage, &mut command);
+    monitor.wait_for_start();
+    let start = began.elapsed().as_secs_f64();
+    monitor.settle();
+    let (share, [resident, _]) =
+        (monitor.share_during(|| std::thread::sleep(WATCHED_FOR)), monitor.resident_mib());
+    let rate = overhead::of_connections(stage, &monitor);
+    let began = Instant::now();
+    monitor.stop();
+    let end = began.elapsed().as_secs_f64();
+    let floor = Contender::Floor.start(stage);
+    let rate = 100.0 * rate / overhead::of_connections(stage, None);
+    drop(floor);
+    println!("| {name} | {start:.2} | {share:.2} | {resident:.0} | {end:.1} | {rate:.1} |");
+}
+
+/// Each change removes a route or adds it again.
+pub fn routes(stage: &Stage) {
+    const CHANGES_A_SECOND: u32 = 20;
+    let route =
+        |number: u32| format!("172.{}.{}.0/24 via 192.168.50.1", number / 256, number % 256);
+    let _pods = idle::pods(stage, 2..250);
+    for first in (0..ROUTES).step_by(1000) {
+        let mut commands = String::new();
+        (first..first + 1000)
+            .for_each(|number| _ = writeln!(commands, "route add {}", route(number)));
+        stage.node().ip(&commands);
+    }
     let monitor = Tool::viptrace(stage, "monitor");
-    let (before, began) = (monitor.cpu(), Instant::now());
-    let to = SocketAddr::new(stage.server().backend.ips[0], 0).into();
-    let send = || -> std::io::Result<()> {
-        let socket = Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::UDP))?;
-        for number in 0..count {
-            let server = &servers[(number / SOURCE_PORTS) as usize];
-            let header =
-                [1024 + (number % SOURCE_PORTS) as u16, server.local_addr()?.port(), 12, 0];
-            let datagram =
-                [header.map(u16::to_be_bytes).as_flattened(), &number.to_be_bytes()].concat();
-            socket.send_to(&datagram, &to)?;
-            server.set_read_timeout(Some(Duration::from_secs(5)))?;
-            server.recv(&mut [0; 8])?;
-            let due = Duration::from_secs(number.into()) / FLOWS_A_SECOND;
-            std::thread::sleep(due.saturating_sub(began.elapsed()));
-        }
-        Ok(())
+    let change = |number: u32| {
+        let verb = if number.is_multiple_of(2) { "del" } else { "add" };
+        stage.node().ip(&format!("route {verb} {}", route(number / 2)));
     };
-    stage.client().enter(send).expect("the datagrams arrive");
-    // One-way flows get their outcome after 2 s.
-    std::thread::sleep(Duration::from_secs(4));
-    let (cpu, [_, peak]) = ((monitor.cpu() - before).as_secs_f64(), monitor.resident_mib());
-    let run = monitor.stop();
-    let (flows, lost, status) = (&run.verdict["flows"], &run.verdict["lost"], run.status());
-    println!("| {count} | {cpu:.1} | {peak:.0} | {flows} | {lost} | {status} |");
+    let share = monitor.share_during(|| paced(CHANGES_A_SECOND, 70 * CHANGES_A_SECOND, change));
+    let [resident, _] = monitor.resident_mib();
+    println!(
+        "250 pods and {ROUTES} routes, {CHANGES_A_SECOND} changes a second: {share:.2}% of a core, {resident:.0} MiB"
+    );
 }

@@ -20,10 +20,11 @@ const PODS_AT_ONCE: usize = 20;
 pub fn run(stage: &Stage) {
     let (lab, node) = (&stage.lab, stage.node());
     stage.list_services(0..1000);
-    let monitor = Tool::viptrace(stage, "monitor --record-dir flight --record-size 10MB");
+    let monitor =
+        Tool::viptrace(stage, "monitor --no-audit --record-dir flight --record-size 10MB");
     let (mut load, mut pods, mut turn) = (Load::new(stage), VecDeque::new(), 0_u32);
     let (began, mut connections) = (Instant::now(), 0);
-    heading(&["Minute", "Pods made", "Connections", "Resident MiB", "Descriptors"]);
+    heading(&["Minute", "Pods made", "Connections and lookups", "Resident MiB", "Descriptors"]);
     for minute in 1..=MINUTES {
         while began.elapsed() < Duration::from_secs(60) * minute {
             turn += 1;
@@ -41,7 +42,12 @@ pub fn run(stage: &Stage) {
             });
             connections += stage.client().enter(|| {
                 load.repeat(Work::Datagrams, Duration::from_millis(20));
-                u64::from(load.repeat(Work::Connections, Duration::from_millis(50)).0)
+                let works =
+                    [Work::Connections, Work::ResetConnections, Work::ShortRequests, Work::Lookups];
+                works
+                    .map(|work| u64::from(load.repeat(work, Duration::from_millis(50)).0))
+                    .iter()
+                    .sum::<u64>()
             });
             std::thread::sleep(Duration::from_secs(1));
         }
@@ -49,4 +55,11 @@ pub fn run(stage: &Stage) {
         let descriptors = descriptors.expect("it runs");
         println!("| {minute} | {turn} | {connections} | {resident:.1} | {descriptors} |");
     }
+    let run = monitor.stop();
+    let findings = run.findings().iter().map(|it| format!("{} on {}", it["cause"], it["service"]));
+    println!(
+        "\nLost: {}. Last findings: {}",
+        run.verdict["lost"],
+        Vec::from_iter(findings).join(", ")
+    );
 }

@@ -87,10 +87,16 @@ impl Stage {
 
 /// Runs `work` on the last core.
 pub fn pinned<T>(work: impl FnOnce() -> T) -> T {
+    on_core(0, work)
+}
+
+/// Runs `work` on one core. They are numbered from the last that is allowed.
+pub fn on_core<T>(number: usize, work: impl FnOnce() -> T) -> T {
     let this = Pid::from_raw(0);
     let (all, mut one) = (sched_getaffinity(this).expect("this thread exists"), CpuSet::new());
-    let last = (0..CpuSet::count()).rfind(|cpu| all.is_set(*cpu) == Ok(true)).expect("a core");
-    one.set(last).and_then(|()| sched_setaffinity(this, &one)).expect("that core is allowed");
+    let mut allowed = (0..CpuSet::count()).filter(|cpu| all.is_set(*cpu) == Ok(true));
+    let core = allowed.nth_back(number).expect("a core");
+    one.set(core).and_then(|()| sched_setaffinity(this, &one)).expect("that core is allowed");
     let result = work();
     sched_setaffinity(this, &all).expect("those cores were allowed");
     result

@@ -39,7 +39,7 @@ pub use client::Calls;
 pub use cluster::{API, Backend, DNS, LOCAL, Service, Vip, WEB};
 pub use datapath::Program;
 pub use lab::{Lab, Node, Pod};
-pub use monitor::Monitor;
+pub use monitor::{Monitor, request};
 pub use namespace::{Namespace, Process, holds_soon, wait_for};
 pub use proxy::Proxy;
 pub use server::Server;

@@ -30,6 +30,15 @@ pub struct Resources {
     pub attachments: usize,
 }
 
+/// Sends an HTTP request, and gives the status and the body. The status is zero if there was no answer.
+pub fn request(mut stream: TcpStream, request: &str) -> (u16, String) {
+    let mut answer = String::new();
+    // It may refuse before it has read all of the request.
+    let _ = (stream.write_all(request.as_bytes()), stream.read_to_string(&mut answer));
+    let status = answer.split(' ').nth(1).and_then(|status| status.parse().ok());
+    (status.unwrap_or(0), answer.split_once("\r\n\r\n").map_or("", |(_, body)| body).into())
+}
+
 impl Lab {
     #[track_caller]
     pub fn monitor<'a>(&self, node: &'a Node, arguments: &str) -> Monitor<'a> {
@@ -79,13 +88,8 @@ impl<'a> Monitor<'a> {
         stream
     }
 
-    /// Gives the status and the body. The status is zero if there was no answer.
-    pub fn send(&self, request: &str) -> (u16, String) {
-        let (mut stream, mut answer) = (self.connect(), String::new());
-        // It may refuse before it has read all of the request.
-        let _ = (stream.write_all(request.as_bytes()), stream.read_to_string(&mut answer));
-        let status = answer.split(' ').nth(1).and_then(|status| status.parse().ok());
-        (status.unwrap_or(0), answer.split_once("\r\n\r\n").map_or("", |(_, body)| body).into())
+    pub fn send(&self, text: &str) -> (u16, String) {
+        request(self.connect(), text)
     }
 
     pub fn get(&self, path: &str) -> (u16, String) {

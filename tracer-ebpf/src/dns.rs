@@ -17,12 +17,11 @@ impl Message {
         const OPCODE: u16 = 0x7800;
         const RESPONSE_CODE: u16 = 0x000f;
         let head = u64::from_be_bytes(head);
-        let (id, flags, questions) = ((head >> 48) as u16, (head >> 32) as u16, (head >> 16) as u16);
-        matches!((flags & (RESPONSE | OPCODE), questions), (0, 1) | (RESPONSE, 0 | 1)).then_some(Self {
-            id,
-            is_response: flags & RESPONSE != 0,
-            code: (flags & RESPONSE_CODE) as u8,
-        })
+        let (id, flags, questions) =
+            ((head >> 48) as u16, (head >> 32) as u16, (head >> 16) as u16);
+        matches!((flags & (RESPONSE | OPCODE), questions), (0, 1) | (RESPONSE, 0 | 1)).then_some(
+            Self { id, is_response: flags & RESPONSE != 0, code: (flags & RESPONSE_CODE) as u8 },
+        )
     }
 
     /// Returns whether it gives the name's records, or says that there is no such name.

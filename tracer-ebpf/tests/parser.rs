@@ -4,9 +4,11 @@ use std::net::Ipv6Addr;
 
 use etherparse::{IpHeaders, Ipv4Header, PacketBuilder, VlanId};
 use proptest::{prelude::*, test_runner::RngSeed};
-use tracer_ebpf::{glance::{self, DatagramGlance, SegmentGlance, read_tuple}, packet::{Tuple, UDP},
+use tracer_ebpf::{
+    glance::{self, DatagramGlance, SegmentGlance, read_tuple},
     key,
     packet::{Packet, fragment, kind, mapped, tunnel},
+    packet::{Tuple, UDP},
     parse::{AnyBitPattern, Bytes, TunnelPorts, parse, skip_ethernet},
     segment::{self, Found, Segment},
 };

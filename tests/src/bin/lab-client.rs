@@ -24,6 +24,12 @@ struct Options {
     /// Sockets to each address, all at once
     #[arg(long, default_value_t = 1)]
     count: u16,
+    /// Use this many sockets to each address, one after the other, and print only how many failed
+    #[arg(long)]
+    rush: Option<u32>,
+    /// Milliseconds that each socket of a rush waits, where that is less than `--wait`
+    #[arg(long)]
+    patience: Option<u16>,
     #[arg(long)]
     udp: bool,
     /// Send with `sendmsg`, on a socket that is not connected
@@ -90,7 +96,10 @@ fn main() {
             .flat_map(|address| std::iter::repeat_n(*address, options.count.into()))
         {
             scope.spawn(move || {
-                let result = if options.udp || options.dns.is_some() {
+                let result = if let Some(sockets) = options.rush {
+                    rush(address, sockets, options);
+                    Ok(())
+                } else if options.udp || options.dns.is_some() {
                     udp(address, options)
                 } else {
                     tcp(address, options)
@@ -99,6 +108,40 @@ fn main() {
             });
         }
     });
+}
+
+fn rush(address: SocketAddr, sockets: u32, options: &Options) {
+    let patience = Duration::from_millis(options.patience.unwrap_or(options.wait).into());
+    let call = || -> Result<()> {
+        let socket = options
+            .socket(address, if options.dns.is_some() { Type::DGRAM } else { Type::STREAM })?;
+        socket.set_read_timeout(Some(patience))?;
+        let Some(name) = &options.dns else {
+            socket.set_linger(options.reset.then_some(Duration::ZERO))?;
+            socket.connect_timeout(&address.into(), patience)?;
+            // A slow greeting is no failure of the flow.
+            socket.set_read_timeout(Some(options.wait()))?;
+            return (&socket).read(&mut [0; 64]).map(drop);
+        };
+        let id = fastrand::u16(..);
+        let queries = [query(name, TYPE::A, id), query(name, TYPE::AAAA, !id)];
+        if options.unconnected {
+            queries
+                .iter()
+                .try_for_each(|query| socket.send_to(query, &address.into()).map(drop))?;
+        } else {
+            socket.connect(&address.into())?;
+            queries.iter().try_for_each(|query| socket.send(query).map(drop))?;
+        }
+        queries.iter().try_for_each(|_| (&socket).read(&mut [0; 512]).map(drop))
+    };
+    let began = Instant::now();
+    // A rush that takes longer than this is cut short, and its other sockets count as failed.
+    let longest = 4 * options.wait();
+    match (0..sockets).filter(|_| began.elapsed() > longest || call().is_err()).count() {
+        0 => println!("0 answered"),
+        failed => println!("0 error: {failed}"),
+    }
 }
 
 fn tcp(address: SocketAddr, options: &Options) -> Result<()> {

@@ -41,7 +41,9 @@ pub fn take(ctx: &TcContext, hook: u32, ethernet: bool) -> (Step, u64) {
             return (Step::DONE, id);
         }
         match place {
-            Some(place) if segment.flags & flag::SYN != 0 => (held::on_handshake(ctx, hide(place), id), id),
+            Some(place) if segment.flags & flag::SYN != 0 => {
+                (held::on_handshake(ctx, hide(place), id), id)
+            }
             Some(place) => (held::on_segment(ctx, hide(place), id), id),
             None => (unread.0, id),
         }

@@ -5,7 +5,11 @@
 //! are suppressed. Their drops are still counted, and other clients and addresses are not affected.
 
 use aya_ebpf::{macros::map, maps::Array};
-use tracer_ebpf::{key::{hash_address, mix}, packet::Address, settings::counter};
+use tracer_ebpf::{
+    key::{hash_address, mix},
+    packet::Address,
+    settings::counter,
+};
 
 use crate::maps::{Epoch, count, epoch, in_place, is_probe, setting};
 
@@ -57,8 +61,8 @@ impl DropBuckets {
     /// failure.
     #[inline(always)]
     pub fn admits(self, socket: u64) -> bool {
-        let admitted = !(is_full(self.0[0], 1) || is_full(self.0[1], ADDRESS_SCALE))
-            || is_probe(socket);
+        let admitted =
+            !(is_full(self.0[0], 1) || is_full(self.0[1], ADDRESS_SCALE)) || is_probe(socket);
         if !admitted {
             count(counter::UNFOLLOWED);
         }

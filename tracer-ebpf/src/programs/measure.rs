@@ -61,10 +61,11 @@ pub fn point(ctx: &TcContext, hook: u32, ttl: u8) -> u32 {
 #[inline(never)]
 pub fn on_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32, id: u64) -> bool {
     let (skb, segment) = (&Skb { ctx, start }, &mut Segment::new_zeroed());
-    let is_segment = match if start == 0 { read_directly(ctx, ethernet, segment) } else { Found::TooShort } {
-        Found::TooShort => read_with_helper(skb, ethernet, segment),
-        found => found == Found::Segment,
-    };
+    let is_segment =
+        match if start == 0 { read_directly(ctx, ethernet, segment) } else { Found::TooShort } {
+            Found::TooShort => read_with_helper(skb, ethernet, segment),
+            found => found == Found::Segment,
+        };
     if !is_segment {
         return false;
     }

@@ -9,7 +9,10 @@ use tracer_ebpf::{
     settings::counter,
 };
 
-use crate::{maps::{count, epoch, in_place, micros}, state::{DirectionState, short_key}};
+use crate::{
+    maps::{count, epoch, in_place, micros},
+    state::{DirectionState, short_key},
+};
 
 const SLOTS: u32 = 1 << 11;
 

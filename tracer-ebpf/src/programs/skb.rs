@@ -77,7 +77,12 @@ impl LinearData {
             let (from, to) = (self.address(offset, BLOCK)?.cast::<u64>(), to.as_mut_ptr());
             for word in 0..BLOCK / 8 {
                 // SAFETY: the block is within both, and BPF reads and writes at any alignment.
-                unsafe { to.add(offset).cast::<u64>().add(word).write_volatile(from.add(word).read_volatile()) };
+                unsafe {
+                    to.add(offset)
+                        .cast::<u64>()
+                        .add(word)
+                        .write_volatile(from.add(word).read_volatile())
+                };
             }
             Some(())
         };

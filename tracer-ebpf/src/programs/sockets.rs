@@ -67,7 +67,8 @@ fn handshake(ctx: &SockOpsContext) -> Option<()> {
         Some(_) => held::calls::release(cookie),
         None => {}
     }
-    (backup::find_socket(cookie) != Tracking::Ignore || SOCKETS.get(cookie).is_some()).then_some(())?;
+    (backup::find_socket(cookie) != Tracking::Ignore || SOCKETS.get(cookie).is_some())
+        .then_some(())?;
     let entry = SOCKETS.get(cookie);
     let mut tuple = Tuple::new_zeroed();
     tuple_of(ctx, &mut tuple);

@@ -110,7 +110,11 @@ fn follow_packet(ctx: &TcContext, hook: u32, ethernet: bool, start: u32, id: u64
         tracking = follow::on_unknown_datagram(packet, point);
     }
     (tracking != Tracking::Ignore).then_some(())?;
-    report(ctx, packet, &HookContext { socket, hook: hook as u8, dns: tracking.dns() as u8, start, ethernet });
+    report(
+        ctx,
+        packet,
+        &HookContext { socket, hook: hook as u8, dns: tracking.dns() as u8, start, ethernet },
+    );
     if held::is_on() {
         held::gates::note_reported(ctx, hook, packet, socket, tracking);
     }
@@ -139,7 +143,8 @@ fn report(ctx: &TcContext, packet: &Packet, context: &HookContext) {
     let whole = field!(ctx.skb.skb, len).wrapping_sub(context.start);
     let source = PacketBytes { headers: packet.headers_len(), readable: whole, whole, copy };
     emit_packet(source, |record: &mut Sighting| {
-        record.header = header(context.hook.into(), 0, context.socket, field!(ctx.skb.skb, ifindex));
+        record.header =
+            header(context.hook.into(), 0, context.socket, field!(ctx.skb.skb, ifindex));
         record.packet = *packet;
         record.mark = field!(ctx.skb.skb, mark);
         record.arrived_by = field!(ctx.skb.skb, ingress_ifindex);

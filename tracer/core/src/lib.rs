@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod audit;
+mod connections;
 pub mod datapath;
 mod dedup;
 mod engine;

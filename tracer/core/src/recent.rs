@@ -23,10 +23,6 @@ impl<K: Hash + Eq, V, const CAPACITY: usize> Recent<K, V, CAPACITY> {
         self.young.get(key).or_else(|| self.old.get(key))
     }
 
-    pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
-        self.young.get_mut(key).or_else(|| self.old.get_mut(key))
-    }
-
     pub fn contains(&self, key: &K) -> bool {
         self.get(key).is_some()
     }
@@ -54,9 +50,25 @@ impl<K: Hash + Eq, V, const CAPACITY: usize> Recent<K, V, CAPACITY> {
         self.young.remove(key).or(old)
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&V) -> bool) {
+    pub fn retain(&mut self, keep: impl Fn(&K, &V) -> bool) {
         for map in [&mut self.young, &mut self.old] {
-            map.retain(|_, value| keep(value));
+            map.retain(|key, value| keep(key, value));
+        }
+    }
+
+    /// The number of entries. A key that is in both generations counts twice.
+    pub fn len(&self) -> usize {
+        self.young.len() + self.old.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Ages it sooner than its capacity would, once it has `most` young entries.
+    pub fn age_past(&mut self, most: usize) {
+        if self.young.len() >= most {
+            self.age();
         }
     }
 

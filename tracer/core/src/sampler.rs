@@ -21,7 +21,7 @@ use crate::{
 };
 
 const DELAY: Duration = Duration::from_secs(5);
-const MAX_QUEUED: usize = 100_000;
+const MAX_QUEUED: usize = 12_288;
 /// In each period, this many failures and one other flow are kept for each address, kind of client
 /// and cause.
 const FAILURES: u32 = 10;
@@ -72,7 +72,7 @@ impl Sampler {
                 | Observation::Probe(_)
                 | Observation::ProbeEnded { .. }
                 | Observation::Repeats(_)
-| Observation::RepeatedLookups(_),
+                | Observation::RepeatedLookups(_),
                 None,
             ) => return,
             _ => Owner::Node,

@@ -123,7 +123,11 @@ fn captured_after(rest: &[u8]) -> Option<Captured> {
 }
 
 #[inline(always)]
-pub fn sighting(record: &record::Sighting, point: Point, bytes: Option<Captured>) -> Option<Observation> {
+pub fn sighting(
+    record: &record::Sighting,
+    point: Point,
+    bytes: Option<Captured>,
+) -> Option<Observation> {
     let [dst, src]: [[u8; 6]; 2] = zerocopy::transmute!(record.macs);
     Some(Observation::Packet(Sighting {
         time: Time(record.header.time),

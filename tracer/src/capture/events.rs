@@ -9,10 +9,13 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use tokio::io::{Interest, unix::AsyncFd};
-use tracer_core::{Event, model::{
-    net::Time,
-    observation::{Counters, Observation},
-}};
+use tracer_core::{
+    Event,
+    model::{
+        net::Time,
+        observation::{Counters, Observation},
+    },
+};
 use tracer_ebpf::{
     connection::{PACKETS_EACH_TURN, TURN},
     record::{Dequeued, Header, Measured, hook},
@@ -21,8 +24,8 @@ use tracer_ebpf::{
 use zerocopy::FromBytes;
 
 use super::{
-    counters::CounterMaps, decode::decode, held::Sweeper, held_flow::HeldReader, measures::Period, names::Names, sent::SentPackets,
-    take_map,
+    counters::CounterMaps, decode::decode, held::Sweeper, held_flow::HeldReader, measures::Period,
+    names::Names, sent::SentPackets, take_map,
 };
 
 /// The number of records read at once. They fit in the processor's cache.
@@ -58,7 +61,13 @@ pub struct Events {
 
 impl Events {
     /// `logs` says whether the programs send debug output.
-    pub(super) fn take(ebpf: &mut Ebpf, names: Names, period: Period, held: HeldReader, logs: bool) -> Result<Self> {
+    pub(super) fn take(
+        ebpf: &mut Ebpf,
+        names: Names,
+        period: Period,
+        held: HeldReader,
+        logs: bool,
+    ) -> Result<Self> {
         let ring = take_map(ebpf, "EVENTS")?;
         // SAFETY: the ring owns its descriptor, and keeps it open until it is dropped.
         let ring = unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }?;

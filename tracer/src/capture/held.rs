@@ -49,7 +49,8 @@ impl Sweeper {
         let program = SchedClassifier::from_program_info(loaded.info()?, "viptrace_sweep".into())?;
         let (orders, repeats) = (take_map(ebpf, "SWEEP")?, take_map(ebpf, "REPEATS")?);
         let (batches, sums) = (take_map(ebpf, "BATCHES")?, RepeatSums::default());
-        let mut sweeper = Self { program, orders, repeats, batches, sums, busy_until: Instant::now() };
+        let mut sweeper =
+            Self { program, orders, repeats, batches, sums, busy_until: Instant::now() };
         // The first sweep, with nothing held yet, shows whether the kernel allows it.
         sweeper.run(false, HOLD)?;
         sweeper.run(true, HOLD)?;
@@ -63,7 +64,11 @@ impl Sweeper {
         let order: SweepBytes = transmute!(order);
         self.orders.set(0, order, 0)?;
         let repeat = HELD_FLOWS.max(HELD_CALLS);
-        self.program.test_run(TestRunOptions { data_in: Some(&FRAME), repeat, ..Default::default() })?;
+        self.program.test_run(TestRunOptions {
+            data_in: Some(&FRAME),
+            repeat,
+            ..Default::default()
+        })?;
         Ok(())
     }
 
@@ -77,7 +82,9 @@ impl Sweeper {
             self.run(true, least_age).context("cannot sweep the flows that the kernel holds")?;
             let unfinished = self.repeats.get(&0, 0)?;
             self.collect_batches();
-            (0..).zip(unfinished.iter()).for_each(|(cpu, bytes)| self.sums.add(cpu, &transmute!(*bytes)));
+            (0..)
+                .zip(unfinished.iter())
+                .for_each(|(cpu, bytes)| self.sums.add(cpu, &transmute!(*bytes)));
         }
         Ok(())
     }
@@ -85,7 +92,9 @@ impl Sweeper {
     /// Collects the full batches of counts.
     pub fn collect_batches(&mut self) {
         while let Some(record) = self.batches.next() {
-            held::Repeats::ref_from_bytes(&record).iter().for_each(|it| self.sums.add(it.processor, it));
+            held::Repeats::ref_from_bytes(&record)
+                .iter()
+                .for_each(|it| self.sums.add(it.processor, it));
         }
     }
 }
@@ -121,12 +130,16 @@ impl RepeatSums {
 
     /// Gives what has been added since the last call.
     pub fn take(&mut self, at: Time) -> impl Iterator<Item = Observation> {
-        std::mem::take(&mut self.by_example).into_iter().flat_map(move |(key, (durations_ns, lookups))| {
-            let like = PacketKey(key);
-            let lookups = (!lookups.codes.is_empty())
-                .then(|| Observation::RepeatedLookups(RepeatedLookups { like, ..lookups }));
-            [Observation::Repeats(Repeats { like, at, durations_ns })].into_iter().chain(lookups)
-        })
+        std::mem::take(&mut self.by_example).into_iter().flat_map(
+            move |(key, (durations_ns, lookups))| {
+                let like = PacketKey(key);
+                let lookups = (!lookups.codes.is_empty())
+                    .then(|| Observation::RepeatedLookups(RepeatedLookups { like, ..lookups }));
+                [Observation::Repeats(Repeats { like, at, durations_ns })]
+                    .into_iter()
+                    .chain(lookups)
+            },
+        )
     }
 }
 
@@ -150,7 +163,8 @@ mod tests {
             }
         }
         late.iter().for_each(|batch| sums.add(3, batch));
-        let expected = Repeats { like: PacketKey(0), at: Time(9), durations_ns: (0..100).collect() };
+        let expected =
+            Repeats { like: PacketKey(0), at: Time(9), durations_ns: (0..100).collect() };
         assert_eq!(Vec::from_iter(sums.take(Time(9))), [Observation::Repeats(expected)]);
     }
 }

@@ -4,9 +4,10 @@ use itertools::Itertools;
 use tracer_core::{
     Event,
     model::{
-        net::{NetnsId, PacketKey, SocketId, Time, Tuple},
+        net::{NetnsId, PacketKey, SocketId, Time},
         observation::{Observation, SocketEvent, SocketStep},
         packet::Point,
+        query::Connection,
     },
 };
 use tracer_ebpf::{
@@ -33,7 +34,7 @@ impl HeldReader {
         let key = PacketKey(flow.trails[0].key);
         match flow.fate {
             fate::OPEN => {
-                events.push(Event::StillOpen { key, aliases: aliases(&flow)? });
+                events.push(Event::StillOpen { key, connection: connection(&flow)? });
                 let fin = self.hop(&flow, &flow.hops[0][1], flow.header.time, 0);
                 events.extend(fin.filter(|_| flow.trails[1].hops != 0).map(Event::Seen));
             }
@@ -71,7 +72,9 @@ impl HeldReader {
         (decode::call(&call).filter(|_| has_call).into_iter())
             .chain(of_socket(SocketStep::Opened, began))
             .chain(hops.filter_map(|(time, hop, socket)| self.hop(flow, hop, time, socket)))
-            .chain(of_socket(SocketStep::Established, answered).filter(|_| flow.is_established != 0))
+            .chain(
+                of_socket(SocketStep::Established, answered).filter(|_| flow.is_established != 0),
+            )
             .collect()
     }
 
@@ -79,7 +82,12 @@ impl HeldReader {
         let frame = hop.frame.get(..hop.copied as usize)?;
         let is_ethernet = hop.place.hook & Place::ETHERNET != 0;
         let mut packet = Packet::new_zeroed();
-        parse(frame, if is_ethernet { skip_ethernet(frame, 0)? } else { 0 }, &self.ports, &mut packet)?;
+        parse(
+            frame,
+            if is_ethernet { skip_ethernet(frame, 0)? } else { 0 },
+            &self.ports,
+            &mut packet,
+        )?;
         let hook = u32::from(hop.place.hook & !Place::ETHERNET);
         let record = record::Sighting {
             header: Header { time, socket, netns: 0, hook, ifindex: hop.ifindex },
@@ -95,9 +103,9 @@ impl HeldReader {
     }
 }
 
-/// A connection's tuples, from its socket's to the one that its server got.
-fn aliases(flow: &HeldFlow) -> Option<Vec<Tuple>> {
+/// The host's packets are translated before any hook, so only its socket has the original tuple.
+fn connection(flow: &HeldFlow) -> Option<Connection> {
     let opened = decode::tuple(&flow.opening.tuple).filter(|_| flow.has_call != 0);
     let (first, last) = (decode::tuple(&flow.tuples[0])?, decode::tuple(&flow.tuples[1])?);
-    Some(opened.into_iter().chain([first, Tuple { src: first.src, ..last }, last]).dedup().collect())
+    Some(Connection { original: opened.unwrap_or(first), reply: last.reversed(), replied: true })
 }

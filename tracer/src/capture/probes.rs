@@ -22,6 +22,10 @@ impl Probes {
 
     /// Marks a socket as a probe's. The map forgets the oldest.
     pub fn announce(&self, socket: SocketId) -> Result<()> {
-        Ok(self.0.lock().expect("no holder of this lock panics").set(socket.0 as u32 % PROBE_SLOTS, socket.0, 0)?)
+        Ok(self.0.lock().expect("no holder of this lock panics").set(
+            socket.0 as u32 % PROBE_SLOTS,
+            socket.0,
+            0,
+        )?)
     }
 }

@@ -3,6 +3,7 @@
 mod answers;
 pub mod bpf;
 pub mod cgroups;
+mod changes;
 pub mod cilium;
 pub mod cni;
 pub mod conntrack;
@@ -31,10 +32,11 @@ use std::{
 };
 
 pub use answers::{Answerer, Queries};
+pub use changes::{News, NodeChanges};
 pub use links::{received_packets, vxlan_ports};
 use nix::time::ClockId;
 use tracer_core::model::net::Time;
-pub use watch::{NodeChanges, Watcher};
+pub use watch::Watcher;
 
 /// The clock that the kernel programs stamp their records with.
 pub fn now() -> Time {

@@ -1,8 +1,11 @@
-//! Netlink's notifications. They are never read: each only prompts a fresh look.
+//! Netlink's notifications.
 
 use std::{io, os::fd::AsRawFd};
 
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+
+/// A longer notification is cut off.
+const LONGEST: usize = 16 << 10;
 
 pub struct Notifications(Socket);
 
@@ -17,10 +20,21 @@ impl Notifications {
 
     /// Whether any has come since the last call.
     pub fn take(&self) -> bool {
-        // An overrun is an error too, and says no more than a notification does.
-        let is_empty = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
-        let next = || !self.0.recv(&mut Vec::with_capacity(1), 0).is_err_and(is_empty);
-        std::iter::repeat_with(next).take_while(|came| *came).count() > 0
+        let mut has_come = false;
+        self.take_each(|_| has_come = true);
+        has_come
+    }
+
+    /// Gives each that has come since the last call, and None where some were lost.
+    pub fn take_each(&self, mut each: impl FnMut(Option<&[u8]>)) {
+        let mut buffer = Vec::with_capacity(LONGEST);
+        loop {
+            buffer.clear();
+            match self.0.recv(&mut buffer, 0) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                result => each(result.ok().map(|_| &buffer[..])),
+            }
+        }
     }
 }
 

@@ -1,26 +1,55 @@
 //! Tells a pod's interface from an uplink by what it is connected to, never by its name.
 
-use std::net::IpAddr;
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
 
+use itertools::Itertools;
 use tracer_core::model::{
     cluster::Cluster,
     host::{Address, Host, Link, PodNetwork, Role, Route},
+    net::IfIndex,
 };
 
 use super::{links::RawLink, peers::Peer};
 
 pub struct NodeNetwork<'a> {
-    pub addresses: &'a [Address],
-    pub routes: &'a [Route],
-    pub links: &'a [RawLink],
-
-    pub cluster: &'a Cluster,
-    pub node: &'a str,
-    /// The node as it was last read.
-    pub before: &'a Host,
+    links: &'a [RawLink],
+    /// The links that are stacked on each, as a VLAN is.
+    stacked: HashMap<IfIndex, Vec<IfIndex>>,
+    addresses: HashMap<IfIndex, Vec<&'a Address>>,
+    /// The links that have a route that [`leads_far`].
+    far_links: BTreeSet<IfIndex>,
+    /// The node's routes as they are now, and its links as they were last read.
+    before: &'a Host,
+    cluster: &'a Cluster,
+    node: &'a str,
 }
 
-impl NodeNetwork<'_> {
+fn is_host(net: &ipnet::IpNet) -> bool {
+    net.prefix_len() == net.max_prefix_len()
+}
+
+/// Whether a route leads further than one to a pod would.
+pub fn leads_far(route: &Route) -> bool {
+    route.is_default() || (route.via.is_some() && !is_host(&route.to))
+}
+
+impl<'a> NodeNetwork<'a> {
+    pub fn new(
+        links: &'a [RawLink],
+        addresses: &'a [Address],
+        far_links: BTreeSet<IfIndex>,
+        before: &'a Host,
+        (cluster, node): (&'a Cluster, &'a str),
+    ) -> Self {
+        let stacked =
+            links.iter().filter_map(|it| Some((it.parent?, it.link.index))).into_group_map();
+        let addresses = addresses.iter().into_group_map_by(|address| address.link);
+        Self { links, stacked, addresses, far_links, before, cluster, node }
+    }
+
     pub fn role(&self, raw: &RawLink, peer: Option<&Peer>) -> Role {
         match raw.link.kind.as_deref() {
             Some("veth" | "netkit") if raw.peer.is_none() => Role::Internal,
@@ -39,20 +68,13 @@ impl NodeNetwork<'_> {
     fn leads_out(&self, raw: &RawLink, peer: Option<&Peer>) -> bool {
         let link = &raw.link;
         // The addresses and routes of a VLAN on it count as its own.
-        let stacked = self.links.iter().filter(|upper| upper.parent == Some(link.index));
-        let carried = Vec::from_iter(stacked.map(|upper| upper.link.index).chain([link.index]));
-        let own = || self.addresses.iter().filter(|address| carried.contains(&address.link));
-        let routes = || {
-            self.routes
-                .iter()
-                .filter(|route| route.link.is_some_and(|link| carried.contains(&link)))
-        };
-        let is_host = |net: &ipnet::IpNet| net.prefix_len() == net.max_prefix_len();
+        let carried = || self.stacked.get(&link.index).into_iter().flatten().chain([&link.index]);
+        let own = || carried().filter_map(|link| self.addresses.get(link)).flatten();
         let node = self.cluster.node(self.node);
         let in_pod_range = |ip: IpAddr| {
             node.is_some_and(|node| node.pod_cidrs.iter().any(|net| net.contains(&ip)))
         };
-        if routes().any(|route| route.is_default() || (route.via.is_some() && !is_host(&route.to)))
+        if carried().any(|link| self.far_links.contains(link))
             || own().any(|address| {
                 node.is_some_and(|node| node.addresses.contains(&address.net.addr()))
             })
@@ -83,12 +105,15 @@ impl NodeNetwork<'_> {
                     .iter()
                     .any(|raw| Some(raw.link.index) == index && raw.link.is_switch_internal())
             };
-            route.is_default()
-                && link.master.is_some()
+            link.master.is_some()
                 && (route.link == link.master || (in_switch(route.link) && in_switch(link.master)))
         };
-        let holds_gateway =
-            self.routes.iter().filter(by_its_bridge).any(|route| route.via.is_some_and(holds));
+        let holds_gateway = self
+            .before
+            .routes
+            .defaults()
+            .filter(by_its_bridge)
+            .any(|route| route.via.is_some_and(holds));
         // A pod's way out is the node. What has another, or none, is a network of its own.
         let routes_through_us =
             peer.default_routes.iter().any(|route| route.link == raw.peer.map(|(_, end)| end));

@@ -91,19 +91,25 @@ fn next_hops(message: Message) -> Option<Vec<Route>> {
     Some(several.unwrap_or_else(|| vec![route]))
 }
 
-/// Every route, apart from those that only mirror an address, and from cached exceptions.
-pub fn routes(netlink: &Netlink) -> io::Result<Vec<Route>> {
-    let cached = |reply: &Message| matches!(reply, Message::NewRoute(r) if r.header.flags.contains(RouteFlags::Cloned));
-    let all = netlink.dump(Message::GetRoute(RouteMessage::default()), |reply| {
-        (!cached(&reply)).then(|| next_hops(reply))?
-    })?;
+/// A route's next hops. It has none if it only mirrors an address, or is a cached exception.
+pub fn kept(message: RouteMessage) -> Vec<Route> {
+    let is_cached = message.header.flags.contains(RouteFlags::Cloned);
     let link_local =
         |route: &Route| matches!(route.to.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-    Ok(all
-        .into_iter()
-        .flatten()
-        .filter(|route| route.table != LOCAL_TABLE && !link_local(route))
-        .collect())
+    let mut hops = next_hops(Message::NewRoute(message)).unwrap_or_default();
+    hops.retain(|route| !is_cached && route.table != LOCAL_TABLE && !link_local(route));
+    hops
+}
+
+/// Every route that is [`kept`].
+pub fn routes(netlink: &Netlink) -> io::Result<Vec<Route>> {
+    let mut all = Vec::new();
+    netlink.dump(Message::GetRoute(RouteMessage::default()), |reply| {
+        let Message::NewRoute(route) = reply else { return None };
+        all.extend(kept(route));
+        None::<()>
+    })?;
+    Ok(all)
 }
 
 pub fn rules(netlink: &Netlink) -> io::Result<Vec<RoutingRule>> {

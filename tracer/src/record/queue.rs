@@ -55,7 +55,7 @@ impl RecordQueue {
             | Observation::Probe(_)
             | Observation::ProbeEnded { .. }
             | Observation::Repeats(_)
-| Observation::RepeatedLookups(_)
+            | Observation::RepeatedLookups(_)
             | Observation::Traffic(_)
             | Observation::Answer(..)
             | Observation::Counters(_)

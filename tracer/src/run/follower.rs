@@ -17,7 +17,7 @@ use tracer_core::model::{
 use crate::{
     capture::Capture,
     cluster::{self, Update},
-    host::{Watcher, cni},
+    host::{News, Watcher, cni},
 };
 
 const REREAD_FILES: Duration = Duration::from_millis(500);
@@ -79,8 +79,14 @@ impl Follower {
     }
 
     /// Reads the node's state again, and follows what has changed.
-    pub fn reread_node(&mut self, cluster: &Cluster, post: &impl Fn(Observation)) -> Result<()> {
-        let Some(change) = self.watcher.refresh(cluster, &self.run.node).context(NO_DUMP)? else {
+    pub fn reread_node(
+        &mut self,
+        news: News,
+        cluster: &Cluster,
+        post: &impl Fn(Observation),
+    ) -> Result<()> {
+        let Some(change) = self.watcher.refresh(news, cluster, &self.run.node).context(NO_DUMP)?
+        else {
             return Ok(());
         };
         // NodePorts are served at the node's addresses.
@@ -91,7 +97,11 @@ impl Follower {
         };
         self.filter_is_old |= change.added.iter().chain(&change.removed).any(is_target);
         // The core must know of a new interface or pod before any of its packets are reported.
+        let is_only_of_routes = change.is_only_of_routes();
         post(Observation::Host(change));
+        if is_only_of_routes {
+            return Ok(());
+        }
         self.install_clients(cluster)?;
         self.capture.follow_links(&self.watcher.host).into_iter().for_each(post);
         Ok(())
@@ -100,7 +110,7 @@ impl Follower {
     /// Looks at the parts of the node that send no notification.
     pub fn poll_node(&mut self, cluster: &Cluster, post: &impl Fn(Observation)) -> Result<()> {
         self.capture.upkeep(&self.watcher.host).into_iter().for_each(post);
-        if self.watcher.pod_has_changed() { self.reread_node(cluster, post) } else { Ok(()) }
+        self.watcher.untold().map_or(Ok(()), |news| self.reread_node(news, cluster, post))
     }
 
     /// Gives what has changed in the cluster and in the CNI's configuration.

@@ -22,7 +22,7 @@ use crate::{
     capture::{self, Capture, Events},
     cluster,
     host::{
-        self, Answerer, NodeChanges, Watcher, cgroups, conntrack, firewall::Firewalls,
+        self, Answerer, News, NodeChanges, Watcher, cgroups, conntrack, firewall::Firewalls,
         netns::Namespaces, tools::Tools,
     },
 };
@@ -81,7 +81,7 @@ impl Node {
         // Listening begins first, so that no change can fall between that and the first reading.
         let changes = NodeChanges::new()?;
         let mut watcher = Watcher::new(namespaces.clone())?;
-        let host = watcher.refresh(&cluster, &run.node).context(NO_DUMP)?;
+        let host = watcher.refresh(News::ANYTHING, &cluster, &run.node).context(NO_DUMP)?;
         let host_root = config.host_root.clone();
         let tools = Tools { namespaces: namespaces.clone(), host_root: host_root.clone() };
         let firewalls = Firewalls::new(tools);

@@ -16,7 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, error::TryRecvError}
 use tracer_core::model::{cluster::Cluster, net::Time, observation::Observation};
 
 use super::follower::Follower;
-use crate::host::{self, NodeChanges};
+use crate::host::{self, News, NodeChanges};
 
 const STOPPED: &str = "the thread that follows the node has stopped";
 /// No job should take this long.
@@ -31,6 +31,9 @@ struct Job {
     poll: bool,
 }
 
+/// A job, with the kernel's news for it and the core's cluster state.
+type Order = (Job, Option<News>, Arc<Cluster>);
+
 enum Report {
     /// An observation, and when it was made.
     Observed(Time, Box<Observation>),
@@ -39,11 +42,13 @@ enum Report {
 
 pub struct NodeThread {
     changes: NodeChanges,
-    jobs: mpsc::Sender<(Job, Arc<Cluster>)>,
+    jobs: mpsc::Sender<Order>,
     reports: UnboundedReceiver<Report>,
     /// Observations that wait for the ring's earlier records.
     waiting: VecDeque<(Time, Observation)>,
     next: Option<Job>,
+    /// What the kernel has told since the last job was given.
+    news: Option<News>,
     /// The job that is under way, when it was given, and whether the thread is done with it.
     current: Option<(Job, Time, bool)>,
     /// Every change before this time has been taken from here.
@@ -59,7 +64,16 @@ impl NodeThread {
             .name("viptrace".into())
             .spawn(move || work(follower, &inbox, &post))?;
         let (waiting, known_until) = (VecDeque::new(), host::now());
-        Ok(Self { changes, jobs, reports, waiting, next: None, current: None, known_until })
+        Ok(Self {
+            changes,
+            jobs,
+            reports,
+            waiting,
+            next: None,
+            news: None,
+            current: None,
+            known_until,
+        })
     }
 
     /// Waits until the kernel tells of a change, or the thread reports.
@@ -114,7 +128,8 @@ impl NodeThread {
     /// Gives the thread its next job, if it has one and the last one's results have all been taken.
     pub fn dispatch(&mut self, cluster: &Arc<Cluster>) -> Result<()> {
         let now = host::now();
-        if self.changes.take() {
+        self.changes.take(&mut self.news);
+        if self.news.is_some() {
             self.next.get_or_insert_default().reread = true;
         }
         let is_taken = self.waiting.is_empty();
@@ -124,7 +139,7 @@ impl NodeThread {
             self.known_until = given;
         }
         if let Some(job) = self.next.take_if(|_| self.current.is_none()) {
-            self.jobs.send((job, cluster.clone())).ok().context(STOPPED)?;
+            self.jobs.send((job, self.news.take(), cluster.clone())).ok().context(STOPPED)?;
             self.current = Some((job, now, false));
         }
         if !self.is_rereading() {
@@ -165,15 +180,11 @@ impl NodeThread {
 }
 
 /// The follower is dropped, and so detaches its hooks, before `reports` is closed.
-fn work(
-    mut follower: Follower,
-    jobs: &mpsc::Receiver<(Job, Arc<Cluster>)>,
-    reports: &UnboundedSender<Report>,
-) {
+fn work(mut follower: Follower, jobs: &mpsc::Receiver<Order>, reports: &UnboundedSender<Report>) {
     // Sending fails only when the run is over.
     let post = |seen| drop(reports.send(Report::Observed(host::now(), Box::new(seen))));
-    for (job, cluster) in jobs {
-        let result = do_job(&mut follower, job, &cluster, &post);
+    for (job, news, cluster) in jobs {
+        let result = do_job(&mut follower, (job, news), &cluster, &post);
         drop(cluster);
         if job.poll {
             follower.poll_cluster().into_iter().for_each(post);
@@ -184,12 +195,12 @@ fn work(
 
 fn do_job(
     follower: &mut Follower,
-    job: Job,
+    (job, news): (Job, Option<News>),
     cluster: &Cluster,
     post: &impl Fn(Observation),
 ) -> Result<()> {
-    if job.reread {
-        follower.reread_node(cluster, post)?;
+    if let Some(news) = news {
+        follower.reread_node(news, cluster, post)?;
     }
     if job.poll {
         follower.poll_node(cluster, post)?;

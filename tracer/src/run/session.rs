@@ -28,7 +28,7 @@ use crate::{
 const TICK: Duration = Duration::from_millis(25);
 /// The tick while records come fast, so that the ring never fills.
 const FAST_TICK: Duration = Duration::from_millis(10);
-const FAST_FROM_RECORDS: usize = 4000;
+const FAST_FROM_RECORDS: usize = 2000;
 /// A monitor that has had no record for two ticks goes on this slowly, until the next comes.
 const IDLE_TICK: Duration = Duration::from_millis(250);
 /// How often pods that are being set up, cgroups, files and counters are looked at. A monitor does
@@ -170,6 +170,7 @@ impl Running {
     /// The time from a tick that began at `began` to the next.
     fn pause_after(&self, began: Instant) -> Duration {
         match self.sources.last_records {
+            _ if self.sources.is_behind => Duration::ZERO,
             (time, FAST_FROM_RECORDS..) if time >= began.into_std() => FAST_TICK,
             (time, _) if self.mode.is_monitor() && time.elapsed() > 2 * TICK => IDLE_TICK,
             _ => TICK,
@@ -213,7 +214,7 @@ impl Running {
 
     /// Passes on the last observations and the end. Gives the first error that any source has had.
     async fn end_observations(&mut self, result: Result<()>) -> Result<()> {
-        const MOST_BATCHES: usize = 8;
+        const MOST_BATCHES: usize = 32;
         let (sources, pipeline, time) = (&mut self.sources, &mut self.pipeline, host::now());
         let mut result = match result {
             Ok(()) => timeout(STALL, sources.await_last_change(pipeline)).await.unwrap_or(Ok(())),

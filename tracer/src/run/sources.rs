@@ -4,13 +4,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tracer_core::{Event, model::{
-    net::Time,
-    observation::{Counters, Observation},
-}};
+use tracer_core::{
+    Event,
+    model::{
+        net::Time,
+        observation::{Counters, Observation},
+    },
+};
 
 use super::{node_thread::NodeThread, pipeline::Pipeline};
-use crate::{capture::{Events, HOLD}, host};
+use crate::{
+    capture::{Events, HOLD},
+    host,
+};
 
 /// The counts of drops are passed on this often, and a count of lost events at once.
 const COUNT_DROPS_EVERY: Duration = Duration::from_millis(500);
@@ -27,6 +33,8 @@ pub struct Sources {
     pub inbox: UnboundedReceiver<Observation>,
     /// When the ring last had records, and how many.
     pub last_records: (Instant, usize),
+    /// Whether the last reading left records in the ring.
+    pub is_behind: bool,
     counters: Counters,
     drops_counted: Instant,
     impairments_checked: Instant,
@@ -42,6 +50,7 @@ impl Sources {
             node,
             inbox,
             last_records: (Instant::now(), 0),
+            is_behind: false,
             counters: Counters::default(),
             drops_counted: Instant::now(),
             impairments_checked: Instant::now(),
@@ -102,7 +111,8 @@ impl Sources {
 
     /// Reads as much as keeps the loop responsive, and says whether that emptied the ring.
     pub fn drain(&mut self, pipeline: &mut Pipeline) -> Result<bool> {
-        const MOST_RECORDS: usize = 1 << 14;
+        // More would leave more new flows than a monitor has room for until the next tick.
+        const MOST_RECORDS: usize = 1 << 12;
         let (mut records, mut count) = (Vec::new(), 0);
         let (mut is_drained, mut received) = (false, Ok(()));
         while !is_drained && count < MOST_RECORDS {
@@ -123,6 +133,7 @@ impl Sources {
         if is_drained {
             pipeline.extend(std::iter::from_fn(|| self.node.observed_by(Time(u64::MAX))));
         }
+        self.is_behind = !is_drained;
         if count > 0 {
             self.last_records = (Instant::now(), count);
         }

@@ -10,20 +10,15 @@ use crate::{architecture::Architecture, setup, target_dir};
 /// Each package, and its program.
 pub const PROGRAMS: [(&str, &str); 2] =
     [("tracer", "viptrace"), ("kubectl-viptrace", "kubectl-viptrace")];
-/// For the last step only, so that most dependencies are those of `cargo build --release`. The core,
-/// which does most of the work on each packet, is among them and stays optimised for speed.
-const STATIC_AND_SMALL: [&str; 5] = [
-    "-Copt-level=s",
+/// Has the dependencies keep what the last step needs to optimise them all together.
+const WITH_BITCODE: &str = "--config=profile.release.lto='thin'";
+/// For the last step only.
+const STATIC_AND_SMALL: [&str; 4] = [
     "-Ctarget-feature=+crt-static",
     "-Clto=fat",
     "-Ccodegen-units=1",
     "-Clink-arg=-Wl,-z,pack-relative-relocs",
 ];
-/// Large crates that no packet goes through. They are optimised for size.
-const COLD: &str = "aho-corasick annotate-snippets clap_builder clap_complete clap_mangen \
-    encoding_rs granit-parser hyper hyper-util indicatif jiff jsonpath-rust k8s-openapi kube-client \
-    kube-core nftables pest regex-automata regex-syntax rustls serde-saphyr \
-    tracing-subscriber";
 const MOST_BYTES: u64 = 20_000_000;
 
 /// Runs Cargo's release builds for one architecture.
@@ -70,11 +65,10 @@ impl Builder {
     /// Builds viptrace and the plugin, and gives their folder.
     pub fn build(&self, sh: &Shell) -> Result<PathBuf> {
         let folder = self.folder(sh);
-        let small = |name| format!("--config=profile.release.package.{name}.opt-level='s'");
         for (package, program) in PROGRAMS {
             self.cargo(sh, "rustc")
                 .args(["--package", package, "--bin", program])
-                .args(COLD.split(' ').map(small))
+                .arg(WITH_BITCODE)
                 .arg("--")
                 .args(STATIC_AND_SMALL)
                 .run()?;

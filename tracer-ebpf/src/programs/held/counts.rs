@@ -85,7 +85,8 @@ pub fn count(flow: &HeldFlow) -> bool {
 fn add(repeats: &mut Repeats, like: u64, trail: &Trail, lookup: u16) {
     let duration_ns = trail.times[1].saturating_sub(trail.times[0]).min(u32::MAX.into()) as u32;
     let total = repeats.total;
-    repeats.latest[total as usize % BATCH] = Repeat { like, duration_ns, lookup, code: trail.code as u16 };
+    repeats.latest[total as usize % BATCH] =
+        Repeat { like, duration_ns, lookup, code: trail.code as u16 };
     core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::Release);
     repeats.total = total + 1;
     if (total as usize + 1).is_multiple_of(BATCH) {

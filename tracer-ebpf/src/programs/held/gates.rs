@@ -19,8 +19,8 @@ use crate::{
     backup,
     filter::Tracking,
     kernel::field,
-    measure,
     maps::{Epoch, count, epoch, in_place, micros, setting},
+    measure,
     state::{HookPoint, KEYS},
 };
 
@@ -86,7 +86,9 @@ impl Gate {
     /// Notes that a flow is followed in full.
     #[inline(never)]
     pub fn note_followed(self) {
-        let (Some(load), Some(entry)) = (in_place(LOAD.get_ptr_mut(0)), self.entry()) else { return };
+        let (Some(load), Some(entry)) = (in_place(LOAD.get_ptr_mut(0)), self.entry()) else {
+            return;
+        };
         let leaked = epoch().wrapping_sub(load.updated).min(BURST) * EACH_EPOCH;
         let level = load.level.saturating_sub(leaked);
         *load = Load { level: BURST.min(level + 1), updated: epoch() };
@@ -110,6 +112,7 @@ pub fn note_reported(ctx: &TcContext, hook: u32, packet: &Packet, socket: u64, t
     let here = HookPoint::new(hook, field!(ctx.skb.skb, ifindex), packet);
     let is_first_hop = KEYS.get(packet.key).is_some_and(|it| it.value.first_hook == here);
     if is_first_hop && backup::find_socket(socket) == Tracking::Ignore {
-        Gate::of_packet(measure::point(ctx, hook, packet.ttl), ends, packet.tuple.protocol).note_followed();
+        Gate::of_packet(measure::point(ctx, hook, packet.ttl), ends, packet.tuple.protocol)
+            .note_followed();
     }
 }

@@ -78,10 +78,13 @@ pub fn owner_of_opening(seen: &mut Seen<'_>, segment: &SegmentGlance) -> Option<
 #[inline(never)]
 pub fn on_segment(ctx: &TcContext, place: Place, id: u64) -> Step {
     let follow = Step::to(Next::MeasureAndFollow);
-    let Some(segment) = SegmentGlance::read(&LinearData::of(ctx), place.transport.into()) else { return follow };
+    let Some(segment) = SegmentGlance::read(&LinearData::of(ctx), place.transport.into()) else {
+        return follow;
+    };
     let Some((mut slot, end)) = find(segment.seq) else { return follow };
     let (numbers, is_reset) = (slot.flow.numbers, segment.flags & flag::RST != 0);
-    let (own, other) = if end == CLIENT { (numbers[0], numbers[1]) } else { (numbers[1], numbers[0]) };
+    let (own, other) =
+        if end == CLIENT { (numbers[0], numbers[1]) } else { (numbers[1], numbers[0]) };
     let disturbed = follow.after_release(slot.number, Reason::Disturbed);
     if !is_reset && (block(segment.ack) != block(other) || !slot.flow.trails[0].is_answered()) {
         // It is another connection's, or its answer took another way. The sweep will find that.

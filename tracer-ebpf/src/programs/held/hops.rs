@@ -20,12 +20,7 @@ use super::{
     slots::{self, Slot},
 };
 use crate::{
-    backup,
-    filter::Tracking,
-    kernel::field,
-    maps::now,
-    measure, queues,
-    skb::LinearData,
+    backup, filter::Tracking, kernel::field, maps::now, measure, queues, skb::LinearData,
     state::KEYS,
 };
 
@@ -88,7 +83,9 @@ impl<'a> Seen<'a> {
             None => self.gate_without_call(socket, protocol)?,
         };
         // Once it has taken the call over, keeping its first hop must not fail.
-        (self.len as usize <= FRAME_ROOM).then(|| LinearData::of(self.ctx).load::<u8>(usize::from((self.len as u8).wrapping_sub(1))))??;
+        (self.len as usize <= FRAME_ROOM).then(|| {
+            LinearData::of(self.ctx).load::<u8>(usize::from((self.len as u8).wrapping_sub(1)))
+        })??;
         let mut slot = Slot::at(slots::take_one(&mut self.step))?;
         let flow = &mut *slot.flow;
         (flow.header.socket, flow.gate) = (socket, gate.0);

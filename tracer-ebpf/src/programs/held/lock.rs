@@ -6,7 +6,9 @@ use core::arch::asm;
 #[inline(always)]
 fn add(word: &mut u32, value: u32) {
     // SAFETY: the instruction adds to the word, which is valid and aligned.
-    unsafe { asm!("lock *(u32 *)(r1 + 0) += r2", in("r1") word, in("r2") u64::from(value), options(nostack)) };
+    unsafe {
+        asm!("lock *(u32 *)(r1 + 0) += r2", in("r1") word, in("r2") u64::from(value), options(nostack))
+    };
 }
 
 #[inline(always)]

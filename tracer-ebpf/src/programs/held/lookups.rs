@@ -118,7 +118,8 @@ pub fn owner_of_query(seen: &mut Seen<'_>, id: u16) -> Option<Owner> {
         let port = u32::from(client.port);
         if slot.flow.numbers[0] != port && slot.flow.numbers[1] != port {
             slot.flow.numbers[1] = port;
-            slot.index(TRANSLATED_PORT, port).or_else(|| seen.releases(&slot, Reason::Disturbed))?;
+            slot.index(TRANSLATED_PORT, port)
+                .or_else(|| seen.releases(&slot, Reason::Disturbed))?;
         }
         return Some((slot, trail));
     }
@@ -127,7 +128,9 @@ pub fn owner_of_query(seen: &mut Seen<'_>, id: u16) -> Option<Owner> {
         || (calls::waiting(socket).is_none() && Query::new(client.hash(), id).is_marked());
     let (slot, trail) = match by_client(client) {
         // A new socket has the port of one that is gone.
-        Some(slot) if slot.flow.header.socket != socket => return seen.releases(&slot, Reason::Ended),
+        Some(slot) if slot.flow.header.socket != socket => {
+            return seen.releases(&slot, Reason::Ended);
+        }
         Some(mut slot) => {
             let [first, second] = &slot.flow.trails;
             let is_second = first.ids[0] == seen.id && first.dns_id != id && second.hops == 0;

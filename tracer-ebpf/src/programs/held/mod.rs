@@ -100,7 +100,9 @@ fn owner_plus_one(packet: &Packet) -> u32 {
     let (seq, ack) = ((packet.key >> 32) as u32, packet.key as u32);
     let slot = match (packet.tuple.protocol as u8, packet.kind) {
         (TCP, kind::ICMP_ERROR) => handshakes::owner(packet.fragment_id),
-        (TCP, kind::SYN_ACK | kind::RST) => handshakes::owner(seq).or_else(|| handshakes::owner(ack)),
+        (TCP, kind::SYN_ACK | kind::RST) => {
+            handshakes::owner(seq).or_else(|| handshakes::owner(ack))
+        }
         (TCP, _) => handshakes::owner(seq),
         (UDP, _) => lookups::owner(packet),
         _ => None,

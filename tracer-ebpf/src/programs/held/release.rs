@@ -57,7 +57,9 @@ fn viptrace_sweep(_: TcContext) -> i32 {
         let place = sweep.next;
         sweep.next += 1;
         calls::sweep(place, sweep.least_age);
-        if Slot::at(place).is_some_and(|it| it.flow.stage != stage::FREE && it.age() >= sweep.least_age) {
+        if Slot::at(place)
+            .is_some_and(|it| it.flow.stage != stage::FREE && it.age() >= sweep.least_age)
+        {
             release(place, Reason::Ended as u32);
         }
     }
@@ -104,7 +106,8 @@ impl Bytes for Frame<'_> {
     fn load<T: AnyBitPattern>(&self, offset: usize) -> Option<T> {
         let offset = core::hint::black_box(offset);
         // SAFETY: the bytes are within the frame.
-        (offset <= FRAME_ROOM - size_of::<T>()).then(|| unsafe { load_words(self.0.as_ptr().add(offset)) })
+        (offset <= FRAME_ROOM - size_of::<T>())
+            .then(|| unsafe { load_words(self.0.as_ptr().add(offset)) })
     }
 }
 
@@ -133,7 +136,8 @@ fn read_tuples(flow: &mut HeldFlow) {
 fn send(flow: &mut HeldFlow) {
     (flow.header.time, flow.header.hook) = (now(), hook::HELD);
     let rows = hidden(flow.trails[0].hops.max(flow.trails[1].hops).into()) as usize;
-    let len = offset_of!(HeldFlow, hops) + core::hint::black_box(rows).min(MOST_HOPS) * size_of::<[Hop; 2]>();
+    let len = offset_of!(HeldFlow, hops)
+        + core::hint::black_box(rows).min(MOST_HOPS) * size_of::<[Hop; 2]>();
     if emit_start_of(flow, len) && flow.fate == fate::EXAMPLE {
         counts::add_example(flow);
     }

@@ -89,7 +89,9 @@ impl Slot {
     #[inline(always)]
     pub fn free(&mut self) {
         for (role, own) in self.flow.entries.iter_mut().enumerate() {
-            if let Some(entry) = u32::from(core::mem::take(own)).checked_sub(1).and_then(index_entry) {
+            if let Some(entry) =
+                u32::from(core::mem::take(own)).checked_sub(1).and_then(index_entry)
+            {
                 lock::give_back(entry, index_value(self.number, role));
             }
         }

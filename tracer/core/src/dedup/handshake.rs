@@ -6,6 +6,7 @@ use crate::model::{
     net::{Time, Tuple},
     observation::{Observation, SocketStep},
     packet::{Kind, Sighting},
+    query::Connection,
 };
 
 /// A hash of all that a handshake's judgement depends on. That excludes its client's port and its
@@ -41,6 +42,11 @@ impl Handshake {
         let sent = self.hops(Kind::Syn).next().map_or(self.began, |hop| hop.time);
         let answered = self.hops(Kind::SynAck).next_back().map(|hop| hop.time).or(established)?;
         Some((answered - sent).as_nanos() as u64)
+    }
+
+    pub fn connection(&self) -> Connection {
+        let (original, last) = (self.aliases[0], self.aliases[self.aliases.len() - 1]);
+        Connection { original, reply: last.reversed(), replied: true }
     }
 
     pub fn signature(&self) -> Signature {

@@ -1,5 +1,6 @@
 //! Spares a busy monitor from judging the same handshake again and again.
 //!
+//! The kernel counts most of them itself. Those that it reports are counted here in the same way.
 //! Each handshake is held back until it is over. If it went, hop for hop, just as one that was
 //! passed on within the last second, it is only counted, in an [`Observation::Repeats`]. Nothing is
 //! judged here: a handshake with a drop, an error or no answer is always passed on. A
@@ -15,6 +16,7 @@ use itertools::Itertools;
 
 use self::handshake::{Handshake, Signature};
 use crate::{
+    connections::Connections,
     flows::{Direction, DropKind, EXAMPLE_LIFETIME},
     model::{
         mode::Mode,
@@ -32,9 +34,11 @@ const HOLD: Duration = Duration::from_millis(200);
 /// added each second. So a quiet node judges every handshake.
 const BURST: u32 = 16;
 const EACH_SECOND: u32 = 8;
-/// The period of aging. An open connection is remembered for one or two periods.
+/// The period of aging.
 const GENERATION: Duration = Duration::from_secs(300);
 const MOST_WAITING: u32 = 1 << 16;
+/// The most handshakes that are held at once. Further ones are passed on.
+const MOST_HELD: usize = 1024;
 /// The usual number of a connection's tuples: one before NAT, one after DNAT and one after SNAT.
 const USUAL_ALIASES: usize = 3;
 
@@ -43,9 +47,15 @@ const USUAL_ALIASES: usize = 3;
 pub enum Event {
     Seen(Observation),
     /// All that was seen of a flow under which the kernel will count others.
-    Example { key: PacketKey, steps: Vec<Observation> },
-    /// The tuples of a connection that the kernel has counted, and no longer keeps.
-    StillOpen { key: PacketKey, aliases: Vec<Tuple> },
+    Example {
+        key: PacketKey,
+        steps: Vec<Observation>,
+    },
+    /// A connection that the kernel has counted, and no longer keeps.
+    StillOpen {
+        key: PacketKey,
+        connection: Connection,
+    },
 }
 
 /// What becomes of one observation. A key is that of its connection's SYN.
@@ -56,13 +66,7 @@ enum Action {
     Absorb,
     Hold(PacketKey),
     Complete(PacketKey),
-    Restore(PacketKey),
-}
-
-/// A connection that was only counted, so that the engine knows nothing of it.
-struct Counted {
-    aliases: Vec<Tuple>,
-    fin: Option<Box<(Direction, Sighting)>>,
+    Restore(Connection),
 }
 
 /// Takes every observation, and gives those that the engine is to have. Except in a monitor, that is
@@ -78,9 +82,12 @@ pub struct Deduplicator {
     passed_syns: Recent<PacketKey, ()>,
     /// Resets that first came with a tuple of no known connection.
     unmatched_resets: Recent<PacketKey, (), { 1 << 8 }>,
-    counted: Recent<PacketKey, Counted, { 1 << 16 }>,
-    /// The aliases of the held and the counted.
-    by_tuple: Recent<Tuple, PacketKey, { 1 << 17 }>,
+    /// The open connections that were only counted, so that the engine knows nothing of them.
+    counted: Connections<{ 1 << 16 }>,
+    /// The first FIN of some of those, by their original tuple.
+    fins: Recent<Tuple, (Direction, Sighting), { 7 << 7 }>,
+    /// The aliases of the held.
+    by_tuple: HashMap<Tuple, PacketKey>,
     /// An empty buffer, kept so that its allocation can be reused.
     spare: Vec<Observation>,
     examples: HashMap<Signature, usize>,
@@ -102,10 +109,7 @@ impl Deduplicator {
         match event {
             Event::Seen(observation) => self.push(observation),
             Event::Example { key, steps } => self.pass_example(key, steps),
-            Event::StillOpen { key, aliases } => {
-                aliases.iter().for_each(|alias| self.by_tuple.insert(*alias, key));
-                self.counted.insert(key, Counted { aliases, fin: None });
-            }
+            Event::StillOpen { key, connection } => self.keep_counted(key, connection),
         }
     }
 
@@ -120,7 +124,11 @@ impl Deduplicator {
             }
         }
         self.passed.extend(steps);
-        self.passed.push_back(Observation::Repeats(Repeats { like: key, at, durations_ns: Vec::new() }));
+        self.passed.push_back(Observation::Repeats(Repeats {
+            like: key,
+            at,
+            durations_ns: Vec::new(),
+        }));
     }
 
     fn push(&mut self, observation: Observation) {
@@ -155,7 +163,7 @@ impl Deduplicator {
                     self.finish(key, true);
                 }
             }
-            Action::Restore(key) => self.restore(key, observation),
+            Action::Restore(connection) => self.restore(connection, observation),
         }
     }
 
@@ -184,8 +192,7 @@ impl Deduplicator {
             self.aged = now;
             self.probes.age();
             self.passed_syns.age();
-            self.counted.age();
-            self.by_tuple.age();
+            self.fins.age();
         }
     }
 
@@ -222,20 +229,22 @@ impl Deduplicator {
         match event.step {
             SocketStep::Opened => {
                 self.finish(key, false);
-                let Some(call) = event.socket.and_then(|socket| self.calls.remove(&socket)) else {
+                let call = event.socket.and_then(|socket| self.calls.remove(&socket));
+                let Some(call) = call.clone().filter(|_| self.held.len() < MOST_HELD) else {
+                    self.passed.extend(call.map(Observation::Call));
                     return self.pass_syn(key, tuple);
                 };
                 self.begin(key, call.time, tuple).steps.push(Observation::Call(call));
                 Action::Hold(key)
             }
             SocketStep::Established => match self.by_tuple.get(&tuple) {
-                Some(key) if self.held.contains_key(key) => Action::Complete(*key),
-                _ => Action::Pass,
+                Some(key) => Action::Complete(*key),
+                None => Action::Pass,
             },
             SocketStep::Retransmitted { size, .. } => {
-                let Some((key, _)) = self.owner(tuple) else { return Action::Pass };
-                self.finish(key, false);
-                if size == 0 { Action::Pass } else { Action::Restore(key) }
+                self.holder(tuple).into_iter().for_each(|key| self.finish(key, false));
+                let counted = self.counted(tuple).filter(|_| size != 0);
+                counted.map_or(Action::Pass, |(connection, _)| Action::Restore(connection))
             }
         }
     }
@@ -251,39 +260,42 @@ impl Deduplicator {
         }
         // With direct server return, a SYN-ACK leaves with addresses that its SYN never had.
         let syn = sighting.packet.key.of_acknowledged_syn();
-        let by_syn = || {
-            let is_answer =
-                matches!(kind, Kind::SynAck | Kind::Rst) && self.held.contains_key(&syn);
-            is_answer.then_some((syn, Direction::Reply))
-        };
-        let Some((key, direction)) = self.owner(sighting.packet.tuple).or_else(by_syn) else {
-            if kind == Kind::Rst {
+        let is_answer = matches!(kind, Kind::SynAck | Kind::Rst) && self.held.contains_key(&syn);
+        let holder = self.holder(sighting.packet.tuple).or(is_answer.then_some(syn));
+        match holder {
+            Some(key) if kind == Kind::SynAck && dropped.is_none() => return Action::Hold(key),
+            Some(key) => {
+                self.finish(key, dropped.is_none() && matches!(kind, Kind::Fin | Kind::Rst))
+            }
+            None => {}
+        }
+        let Some((connection, direction)) = self.counted(sighting.packet.tuple) else {
+            if kind == Kind::Rst && holder.is_none() {
                 self.unmatched_resets.insert(sighting.packet.key, ());
             }
             return Action::Pass;
         };
-        if kind == Kind::SynAck && dropped.is_none() && self.held.contains_key(&key) {
-            return Action::Hold(key);
-        }
-        self.finish(key, dropped.is_none() && matches!(kind, Kind::Fin | Kind::Rst));
-        let Some(counted) = self.counted.get_mut(&key) else { return Action::Pass };
         // A reset that began with any other tuple shows that a translation was forgotten.
+        let original = connection.original;
         let is_usual = match direction {
-            Direction::Request => sighting.packet.tuple == counted.aliases[0],
+            Direction::Request => sighting.packet.tuple == original,
             Direction::Reply => !self.unmatched_resets.contains(&sighting.packet.key),
         };
-        match (kind, dropped, counted.fin.as_deref()) {
-            (Kind::Fin, None, None) => counted.fin = Some(Box::new((direction, sighting.clone()))),
-            (Kind::Fin, None, Some((first, _))) if *first != direction => drop(self.forget(key)),
-            (Kind::Rst, None, _) if is_usual => drop(self.forget(key)),
+        match (kind, dropped, self.fins.get(&original)) {
+            (Kind::Fin, None, None) => self.fins.insert(original, (direction, sighting.clone())),
+            (Kind::Fin, None, Some((first, _))) if *first != direction => {
+                drop(self.forget(original))
+            }
+            (Kind::Rst, None, _) if is_usual => drop(self.forget(original)),
             (Kind::Fin | Kind::SynAck, ..) | (_, Some(DropKind::Harmless), _) => {}
-            _ => return Action::Restore(key),
+            _ => return Action::Restore(connection),
         }
         Action::Absorb
     }
 
     fn syn(&mut self, sighting: &Sighting, is_dropped: bool) -> Action {
         let (key, tuple) = (sighting.packet.key, sighting.packet.tuple);
+        let has_room = self.held.len() < MOST_HELD;
         match self.held.get_mut(&key) {
             Some(held) if !is_dropped => {
                 if !held.aliases.contains(&tuple) {
@@ -291,16 +303,12 @@ impl Deduplicator {
                     self.by_tuple.insert(tuple, key);
                 }
             }
-            None if !is_dropped
-                && !self.passed_syns.contains(&key)
-                && !self.counted.contains(&key) =>
-            {
+            None if !is_dropped && !self.passed_syns.contains(&key) && has_room => {
                 self.begin(key, sighting.time, tuple);
             }
             // A SYN that is sent again shows that its answer never arrived.
             _ => {
                 self.finish(key, false);
-                self.forget(key);
                 return self.pass_syn(key, tuple);
             }
         }
@@ -311,13 +319,14 @@ impl Deduplicator {
         // An older connection with these ports is over, and must not take this one's replies.
         if let Some(old) = self.by_tuple.get(&tuple).copied() {
             self.finish(old, false);
-            self.forget(old);
         }
+        self.forget(tuple);
         self.passed_syns.insert(key, ());
         Action::Pass
     }
 
     fn begin(&mut self, key: PacketKey, time: Time, tuple: Tuple) -> &mut Handshake {
+        self.forget(tuple);
         self.by_tuple.insert(tuple, key);
         let steps = std::mem::take(&mut self.spare);
         let mut aliases = Vec::with_capacity(USUAL_ALIASES);
@@ -325,23 +334,35 @@ impl Deduplicator {
         self.held.entry(key).or_insert(Handshake { began: time, steps, aliases })
     }
 
-    fn owner(&self, tuple: Tuple) -> Option<(PacketKey, Direction)> {
-        let request = self.by_tuple.get(&tuple).map(|key| (*key, Direction::Request));
-        request.or_else(|| Some((*self.by_tuple.get(&tuple.reversed())?, Direction::Reply)))
+    /// The held handshake that has a tuple, in either direction.
+    fn holder(&self, tuple: Tuple) -> Option<PacketKey> {
+        self.by_tuple.get(&tuple).or_else(|| self.by_tuple.get(&tuple.reversed())).copied()
+    }
+
+    fn counted(&self, tuple: Tuple) -> Option<(Connection, Direction)> {
+        let request = self.counted.get(tuple).map(|it| (it, Direction::Request));
+        request.or_else(|| Some((self.counted.get(tuple.reversed())?, Direction::Reply)))
     }
 
     /// Counts a held handshake as a repeat, or passes it on.
     fn finish(&mut self, key: PacketKey, may_count: bool) {
         let Some(mut held) = self.held.remove(&key) else { return };
+        // A newer connection may have its ports by now.
+        for alias in &held.aliases {
+            if self.by_tuple.get(alias) == Some(&key) {
+                self.by_tuple.remove(alias);
+            }
+        }
         if let Some(duration) = held.duration().filter(|_| may_count) {
             let (signature, at) = (held.signature(), held.began);
             match self.examples.get(&signature) {
                 Some(example) if self.burst_used >= BURST => {
                     self.repeats[*example].at = at;
                     self.repeats[*example].durations_ns.push(duration);
+                    self.keep_counted(key, held.connection());
                     held.steps.clear();
                     self.spare = held.steps;
-                    return self.counted.insert(key, Counted { aliases: held.aliases, fin: None });
+                    return;
                 }
                 Some(_) => self.burst_used += 1,
                 None => {
@@ -350,32 +371,25 @@ impl Deduplicator {
                 }
             }
         }
-        self.unindex(key, &held.aliases);
         self.passed_syns.insert(key, ());
         self.passed.extend(held.steps);
     }
 
+    fn keep_counted(&mut self, key: PacketKey, connection: Connection) {
+        self.passed_syns.insert(key, ());
+        self.fins.remove(&connection.original);
+        self.counted.insert(connection);
+    }
+
     /// Tells the engine of a connection as of one from before the run, and then of `event`.
-    fn restore(&mut self, key: PacketKey, event: Observation) {
-        let counted = self.forget(key);
-        let connection = counted.as_ref().and_then(|Counted { aliases, .. }| {
-            let (original, reply) = (*aliases.first()?, aliases.last()?.reversed());
-            Some(Observation::Connections(vec![Connection { original, reply, replied: true }]))
-        });
-        let fin = counted.and_then(|counted| counted.fin).map(|fin| Observation::Packet(fin.1));
-        self.passed.extend([connection, Some(event), fin].into_iter().flatten());
+    fn restore(&mut self, connection: Connection, event: Observation) {
+        let fin = self.forget(connection.original).map(Observation::Packet);
+        self.passed
+            .extend([Observation::Connections(vec![connection]), event].into_iter().chain(fin));
     }
 
-    fn forget(&mut self, key: PacketKey) -> Option<Counted> {
-        self.counted.remove(&key).inspect(|counted| self.unindex(key, &counted.aliases))
-    }
-
-    fn unindex(&mut self, key: PacketKey, aliases: &[Tuple]) {
-        for alias in aliases {
-            // A newer connection may have its ports by now.
-            if let Some(other) = self.by_tuple.remove(alias).filter(|other| *other != key) {
-                self.by_tuple.insert(*alias, other);
-            }
-        }
+    /// Forgets the counted connection that has this alias, and gives its FIN.
+    fn forget(&mut self, alias: Tuple) -> Option<Sighting> {
+        self.fins.remove(&self.counted.remove(alias)?.original).map(|(_, fin)| fin)
     }
 }

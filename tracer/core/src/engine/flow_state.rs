@@ -61,6 +61,11 @@ impl FlowStates {
         self.by_flow.remove(&id)
     }
 
+    /// All of them, in no order.
+    pub fn iter(&self) -> impl Iterator<Item = (FlowId, &FlowState)> {
+        self.by_flow.iter().map(|(id, state)| (*id, &**state))
+    }
+
     /// The flows whose state is `wanted`, oldest first.
     pub fn matching(&self, wanted: impl Fn(&FlowState) -> bool) -> Vec<FlowId> {
         let matching = self.by_flow.iter().filter(|(_, state)| wanted(state));

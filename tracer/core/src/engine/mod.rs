@@ -1,12 +1,13 @@
 //! Takes observations in order, and gives out queries, flows and the verdict.
 //!
 //! This file only hands each observation to the part that needs it. [`review`] judges a flow when
-//! its time has come, and [`totals`] adds the judged flows up.
+//! its time has come, [`totals`] adds the judged flows up, and [`shed`] bounds a monitor's memory.
 
 mod flow_state;
 mod output;
 mod repeats;
 mod review;
+mod shed;
 mod totals;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
@@ -62,6 +63,9 @@ pub struct Engine {
     phase: Phase,
     /// When old state was last forgotten.
     aged: Time,
+    /// When a monitor last trimmed its indexes, and when it last forgot a flow early.
+    trimmed: Time,
+    shed_at: Option<Time>,
     concluded: u64,
     outputs: VecDeque<Output>,
     /// The flows that crossed this node's edge, if other recordings are to be joined with this one.
@@ -178,10 +182,7 @@ impl Engine {
 
     /// A flow, as conntrack would have it.
     pub(crate) fn connection(&self, id: FlowId) -> Option<Connection> {
-        let flow = self.flows.get(id)?;
-        let replied =
-            flow.replied_before || flow.established.is_some() || flow.last_answer().is_some();
-        Some(Connection { original: flow.asked, reply: flow.aliases.last()?.reversed(), replied })
+        self.flows.get(id)?.connection()
     }
 
     fn handle_state(&mut self, observation: Observation) {
@@ -246,6 +247,8 @@ impl Engine {
             Observation::Unreadable(time) => world.note_gap(GapKind::Unreadable, time),
             Observation::End(time) => {
                 (world.now, self.phase) = (time.max(world.now), Phase::Ending);
+                self.thaw();
+                self.totals.add_pending(self.flows.frozen() as u64, self.world.now);
                 self.flows.ids().into_iter().for_each(|id| self.review(id));
                 self.finish_if_answered();
             }
@@ -288,12 +291,16 @@ impl Engine {
         for id in self.flows.overdue_calls(&self.world) {
             self.states.schedule(id, time);
         }
+        self.thaw();
         for id in self.states.take_due(time) {
             match self.states.get(id).and_then(|state| state.expires_at) {
                 Some(expiry) if expiry <= time => self.retire(id),
                 Some(expiry) => self.states.schedule(id, expiry),
                 None => self.review(id),
             }
+        }
+        if self.world.mode.is_monitor() {
+            self.shed();
         }
         self.forget_old_state();
         if self.totals.is_status_due(time)
@@ -330,7 +337,7 @@ impl Engine {
 
     /// Each round of `check --wait` stands alone.
     fn begin_round(&mut self) {
-        self.flows.ids().into_iter().for_each(|id| self.flows.remove(id));
+        self.flows.ids().into_iter().for_each(|id| drop(self.flows.remove(id)));
         self.states = FlowStates::default();
         self.totals.begin_round(self.lost());
         self.world.begin_round();

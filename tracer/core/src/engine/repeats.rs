@@ -17,7 +17,10 @@ use crate::{
 impl Engine {
     /// Gives the flow that they repeated.
     pub(super) fn count_repeats(&mut self, repeats: Repeats) -> Option<FlowId> {
-        let id = self.flows.opened_by(repeats.like)?;
+        let Some(id) = self.flows.opened_by(repeats.like) else {
+            self.count_without_example(repeats.durations_ns.len());
+            return None;
+        };
         let (flow, state) = (self.flows.get(id)?, self.states.get_mut(id)?);
         let last = repeats.at;
         state.repeats.add(repeats, flow);
@@ -82,7 +85,10 @@ impl RepeatCount {
                 flow.requests().count() > 1 || matches!(outcome, Outcome::Stalled | Outcome::Reset)
             }
             _ if !self.is_example => return,
-            _ => self.is_answered && (retried || !matches!(outcome, Outcome::Delivered | Outcome::Misrouted)),
+            _ => {
+                self.is_answered
+                    && (retried || !matches!(outcome, Outcome::Delivered | Outcome::Misrouted))
+            }
         };
         let (count, handshakes, at) = match &self.judgement {
             Some(_) if is_about_later => return,

@@ -19,14 +19,12 @@ use crate::{
 /// The longest wait before a busy flow is first judged, and the interval between reviews of a
 /// judgement that may change.
 const REVIEW: Duration = Duration::from_secs(1);
-/// The number of flows above which a monitor forgets those that are likely to be over.
-const MANY_FLOWS: usize = 1 << 14;
 
 impl Engine {
     pub(super) fn review(&mut self, id: FlowId) {
         let Some(mut judgement) = self.judge_with_evidence(id) else { return };
         self.count_lookups(id, &mut judgement);
-        let is_crowded = self.world.mode.is_monitor() && self.flows.count() > MANY_FLOWS;
+        let is_crowded = self.flows.is_crowded(&self.world);
         let (Some(flow), Some(state)) = (self.flows.get(id), self.states.get_mut(id)) else {
             return;
         };
@@ -34,7 +32,13 @@ impl Engine {
         judgement.remember(flow, is_foreign, &mut self.world.history);
 
         // Only what this node saw decides when it looks again, so that a replay asks what the live run did.
-        let next = NextReview::after(&judgement, flow, &self.world, is_crowded);
+        let next = NextReview::after(
+            &judgement,
+            flow,
+            &self.world,
+            is_crowded && !state.repeats.is_example,
+        );
+        let waits = judgement.report.outcome == Outcome::Pending && judgement.review.is_some();
         state.may_improve = judgement.may_improve();
         state.expires_at = (next.is_only_to_expire && !is_foreign).then_some(next.expiry);
 
@@ -48,7 +52,7 @@ impl Engine {
 
         if self.world.now >= next.expiry && !has_ended {
             self.retire(id);
-        } else {
+        } else if !(waits && !has_ended && self.set_aside(id, next.at)) {
             self.states.schedule(id, next.at);
         }
     }

@@ -54,7 +54,7 @@ impl Totals {
     ) -> T {
         match (&mut self.window, &mut self.spans) {
             (Some(window), _) => {
-                let slice = window.traffic(world.now);
+                let slice = &mut window.tally_at(world.now).traffic;
                 add(world, slice)
             }
             (None, None) => add(world, &mut self.retired.traffic),
@@ -73,12 +73,23 @@ impl Totals {
         (self.retired, self.lost_earlier) = (Tally::default(), lost);
     }
 
+    fn tally_at(&mut self, time: Time) -> &mut Tally {
+        self.window.as_mut().map_or(&mut self.retired, |window| window.tally_at(time))
+    }
+
+    /// Counts flows that still wait at the end of the run.
+    pub fn add_pending(&mut self, flows: u64, time: Time) {
+        self.tally_at(time).add_pending(flows);
+    }
+
+    /// Counts flows that there was no room to wait for.
+    pub fn add_unjudged(&mut self, flows: u64, time: Time) {
+        self.tally_at(time).add_unjudged(flows);
+    }
+
     /// Keeps the count of a flow that is no longer followed.
     pub fn retire(&mut self, judgement: &Judgement) {
-        match &mut self.window {
-            Some(window) => window.retire(judgement),
-            None => self.retired.add(judgement),
-        }
+        self.tally_at(judgement.at).add(judgement);
         if let Some(spans) = self.spans.as_mut().filter(|_| judgement.is_lost_lookup()) {
             spans.add_lost_flow(judgement);
         }

@@ -5,9 +5,10 @@ use std::{net::SocketAddr, sync::Arc};
 use super::{Direction, DropKind, Hop, Lookup, Path, stall::Stall};
 use crate::model::{
     cluster::{Pod, Target},
-    net::{Family, FlowId, IfIndex, NetnsId, PacketKey, Protocol, Time, Tuple},
+    net::{Family, FlowId, IfIndex, NetnsId, PacketKey, Protocol, SocketId, Time, Tuple},
     observation::{Call, Probe, ProbeResult},
     packet::Kind,
+    query::Connection,
     report::ClientKind,
 };
 
@@ -72,7 +73,7 @@ impl Interest {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Flow {
     pub id: FlowId,
     pub interest: Interest,
@@ -124,6 +125,21 @@ impl Flow {
 
     pub fn family(&self) -> Family {
         Family::of(self.asked.dst.ip())
+    }
+
+    /// The socket that began it, if that is on this node.
+    pub fn socket(&self) -> Option<SocketId> {
+        self.call
+            .as_ref()
+            .map(|call| call.socket)
+            .or_else(|| self.requests().next()?.first().seen.socket)
+    }
+
+    /// The flow as conntrack would have it.
+    pub fn connection(&self) -> Option<Connection> {
+        let replied =
+            self.replied_before || self.established.is_some() || self.last_answer().is_some();
+        Some(Connection { original: self.asked, reply: self.aliases.last()?.reversed(), replied })
     }
 
     pub fn paths(&self, direction: Direction) -> impl DoubleEndedIterator<Item = &Path> + Clone {

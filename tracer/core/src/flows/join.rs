@@ -38,6 +38,7 @@ impl Flows {
         if let (Kind::Datagram(_), Some(socket)) = (packet.kind, hop.seen.socket) {
             self.senders.insert(socket, ());
         }
+        self.thaw_for(&hop, world);
         let Some((id, direction)) = self.owner(&hop, world) else {
             if packet.kind == Kind::Rst && hop.is_origin() {
                 self.unmatched_resets.insert(packet.key, hop);
@@ -55,7 +56,7 @@ impl Flows {
             flow.catch_up(hop.time(), world);
         }
         if flow.paths.is_empty() && !self.earlier.is_empty() {
-            let entry = self.earlier.remove(&packet.tuple);
+            let entry = self.earlier.remove(packet.tuple);
             flow.reuses_entry |= entry.is_some_and(|entry| !entry.replied)
                 && world.elapsed(hop.time()) < UNANSWERED_ENTRY_LIFETIME;
         }
@@ -104,6 +105,7 @@ impl Flows {
             Kind::Datagram(_) if hop.is_later_fragment() => self.by_alias(packet.tuple),
             // A probe's new socket may have been given the port of an older flow.
             Kind::Datagram(_) if self.unsent_flow_of_socket(hop).is_some() => self.open(hop, world),
+            Kind::Datagram(_) if self.is_from_new_socket(hop, world) => self.open(hop, world),
             Kind::Datagram(_) => (self.by_alias(packet.tuple))
                 .or_else(|| self.resume_connection(packet.tuple, time, world))
                 .or_else(|| self.by_client_port(hop, world))
@@ -169,6 +171,17 @@ impl Flows {
         is_waiting.then_some((flow.id, Direction::Reply))
     }
 
+    /// Whether a datagram has the tuple of a flow that is over, because its socket got that one's port.
+    fn is_from_new_socket(&self, hop: &Hop, world: &World) -> bool {
+        let flow = self.by_tuple.get(&hop.tuple()).and_then(|id| self.get(*id));
+        flow.zip(hop.seen.socket).is_some_and(|(flow, socket)| {
+            let is_answered = flow.lookups.last().is_some_and(|lookup| lookup.answer.is_some());
+            flow.socket().is_some_and(|own| own != socket)
+                && flow.wire == Some(hop.tuple())
+                && (is_answered || self.is_crowded(world))
+        })
+    }
+
     fn is_unsent(&self, id: &FlowId) -> bool {
         self.live.get(id).is_some_and(|flow| flow.paths.is_empty())
     }
@@ -184,7 +197,7 @@ impl Flows {
         if let Some(id) = self.unsent_flow_of_socket(hop).or_else(by_tuple) {
             return Some((id, Direction::Request));
         }
-        if hop.dropped == Some(DropKind::Harmless) {
+        if hop.dropped == Some(DropKind::Harmless) || self.is_of_forgotten(hop) {
             return None;
         }
         let client = Client::sending(hop, world)?;

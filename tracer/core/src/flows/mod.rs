@@ -1,8 +1,10 @@
 //! Joins sightings into flows, and says how far each has come.
 
 mod admit;
+mod crowd;
 mod drops;
 mod flow;
+mod frozen;
 mod join;
 mod lifetime;
 mod lookup;
@@ -13,6 +15,7 @@ mod retarget;
 mod stall;
 mod table;
 
+pub use crowd::NoRoom;
 pub use drops::{DropKind, got_no_neighbor_entry, is_always_harmless, is_completed_transmission};
 pub use flow::{Client, Flow, Interest};
 pub use lifetime::EXAMPLE_LIFETIME;

@@ -229,6 +229,10 @@ impl Path {
         &self.steps
     }
 
+    pub(super) fn steps_mut(&mut self) -> &mut [Hop] {
+        &mut self.steps
+    }
+
     pub fn hops(&self) -> impl DoubleEndedIterator<Item = &Hop> + Clone {
         self.steps.iter().filter(|step| step.dropped.is_none())
     }

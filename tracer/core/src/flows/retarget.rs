@@ -22,28 +22,34 @@ impl Flows {
     /// Updates the flows of the Services that have changed. A flow that has long been silent keeps
     /// the Service as it was when the flow last sent a packet.
     pub fn retarget(&mut self, world: &World, has_changed: impl Fn(&Name) -> bool) {
+        self.retargeted = world.now;
         for flow in self.live.values_mut() {
             flow.pod = flow.pod.take().or_else(|| pod_of(flow.client, flow.asked, world).cloned());
             let name = flow.target.service().map(|service| &service.name);
-            if name.is_some_and(|name| !has_changed(name)) {
-                continue;
-            }
-            let now_listed = name
-                .and_then(|name| world.cluster.service(name)?.endpoint_at(flow.backend()?.ip()));
-            if flow.has_lost_its_backend(world) {
-                flow.backend_delisted.get_or_insert(world.now);
-                // A handshake keeps its backend. A UDP socket's next datagram meets the new Service.
-                flow.target_is_old = flow.proto() == Protocol::Udp;
-            } else if world.now - flow.last_seen < UPDATE_LAG || now_listed.is_some() {
-                flow.retarget(world);
-            } else {
-                flow.target_is_old = true;
+            if name.is_none_or(&has_changed) {
+                flow.follow_change(world);
             }
         }
     }
 }
 
 impl Flow {
+    /// Takes a change to its Service, or any change if it has none.
+    pub(super) fn follow_change(&mut self, world: &World) {
+        let name = self.target.service().map(|service| &service.name);
+        let now_listed =
+            name.and_then(|name| world.cluster.service(name)?.endpoint_at(self.backend()?.ip()));
+        if self.has_lost_its_backend(world) {
+            self.backend_delisted.get_or_insert(world.now);
+            // A handshake keeps its backend. A UDP socket's next datagram meets the new Service.
+            self.target_is_old = self.proto() == Protocol::Udp;
+        } else if world.now - self.last_seen < UPDATE_LAG || now_listed.is_some() {
+            self.retarget(world);
+        } else {
+            self.target_is_old = true;
+        }
+    }
+
     /// Updates the flow's Service when a packet arrives, if that was put off while it was silent.
     pub(super) fn catch_up(&mut self, time: Time, world: &World) {
         if self.target_is_old {

@@ -10,8 +10,9 @@ use std::{
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::{Client, Direction, Flow, Hop, Interest, Path, stall::PATIENCE};
+use super::{Client, Direction, Flow, Hop, Interest, Path, frozen::Freezer, stall::PATIENCE};
 use crate::{
+    connections::Connections,
     model::{
         net::{FlowId, PacketKey, Protocol, SocketId, Time, Tuple},
         observation::{Call, Probe, ProbeResult, SocketEvent, SocketStep},
@@ -36,9 +37,16 @@ pub struct Flows {
     pub(super) calls: Recent<SocketId, Call>,
     /// The UDP sockets that have been seen to send, and the calls that are still waiting for that.
     pub(super) senders: Recent<SocketId, (), { 1 << 16 }>,
-    unsent: VecDeque<Call>,
-    /// Connections from before the run, by their original and their translated tuple.
-    pub(super) earlier: HashMap<Tuple, Connection>,
+    pub(super) unsent: VecDeque<Call>,
+    /// Connections from before the run, and those that a crowded monitor no longer follows.
+    pub(super) earlier: Connections<100_000>,
+    pub(super) freezer: Freezer,
+    /// The flows that have been thawed, and that the engine has yet to hear of.
+    pub(super) thawed: Vec<FlowId>,
+    /// When cluster state last changed.
+    pub(super) retargeted: Time,
+    /// A hash for each of the other flows that were forgotten early.
+    pub(super) forgotten: Recent<u64, (), 28_672>,
     /// Resets of no known flow, in case a later hop shows whose they are.
     pub(super) unmatched_resets: Recent<PacketKey, Hop, { 1 << 8 }>,
     last_id: u64,
@@ -77,8 +85,8 @@ impl Flows {
         self.live.keys().copied().sorted_unstable().collect()
     }
 
-    pub fn remove(&mut self, id: FlowId) {
-        let Some(flow) = self.live.remove(&id) else { return };
+    pub fn remove(&mut self, id: FlowId) -> Option<Box<Flow>> {
+        let flow = self.live.remove(&id)?;
         for key in flow.paths.iter().map(Path::key) {
             if self
                 .by_key
@@ -88,14 +96,17 @@ impl Flows {
                 self.by_key.remove(&key);
             }
         }
-        if let Some(call) = flow.call.filter(|call| self.by_socket.get(&call.socket) == Some(&id)) {
+        if let Some(call) =
+            flow.call.as_ref().filter(|call| self.by_socket.get(&call.socket) == Some(&id))
+        {
             self.by_socket.remove(&call.socket);
         }
-        for alias in flow.aliases {
-            if self.by_tuple.get(&alias) == Some(&id) {
-                self.by_tuple.remove(&alias);
+        for alias in &flow.aliases {
+            if self.by_tuple.get(alias) == Some(&id) {
+                self.by_tuple.remove(alias);
             }
         }
+        Some(flow)
     }
 
     /// Forgets the index entries that have not been used since the call before the last. Only a
@@ -106,22 +117,16 @@ impl Flows {
         self.by_client_port.age();
         self.calls.age();
         self.senders.age();
+        self.forgotten.age();
         // An idle TCP connection may yet stall. By now a UDP one has sent again, or is over.
-        self.earlier.retain(|tuple, entry| tuple.proto == Protocol::Tcp && entry.replied);
-        self.earlier.shrink_to_fit();
+        self.earlier.retain(|entry| entry.original.proto == Protocol::Tcp && entry.replied);
         self.live.shrink_to_fit();
         self.by_tuple.shrink_to_fit();
         self.unsent.shrink_to_fit();
     }
 
     pub fn remember(&mut self, connections: Vec<Connection>) {
-        for connection in connections {
-            let Connection { original, reply, .. } = connection;
-            // Between its two translations it has the backend's address and the client's.
-            let half_way = Tuple { dst: reply.src, ..original };
-            self.earlier
-                .extend([original, half_way, reply.reversed()].map(|tuple| (tuple, connection)));
-        }
+        connections.into_iter().for_each(|connection| self.earlier.insert(connection));
     }
 
     pub(super) fn new_flow(&self, client: Client, asked: Tuple, time: Time, world: &World) -> Flow {
@@ -240,6 +245,7 @@ impl Flows {
 
     pub fn socket(&mut self, event: SocketEvent, world: &World) -> Option<FlowId> {
         let SocketEvent { time, tuple, key, .. } = event;
+        self.thaw_with(tuple, world);
         let (id, direction) = match event.step {
             SocketStep::Opened => {
                 let flow = self.on_socket(event.socket?)?;
@@ -282,16 +288,14 @@ impl Flows {
         time: Time,
         world: &World,
     ) -> Option<(FlowId, Direction)> {
-        let known = self.earlier.get(&tuple).or_else(|| self.earlier.get(&tuple.reversed()));
+        let known = self.earlier.get(tuple).or_else(|| self.earlier.get(tuple.reversed()));
         // A TCP entry without a reply is only a handshake, whose next SYN begins its flow.
-        let is_open = |entry: &&Connection| entry.replied || tuple.proto == Protocol::Udp;
-        let Connection { original, reply, replied } = *known.filter(is_open)?;
+        let is_open = |entry: &Connection| entry.replied || tuple.proto == Protocol::Udp;
+        let connection @ Connection { original, replied, .. } = known.filter(is_open)?;
         let mut flow =
             self.new_flow(Client::with_address(original.src.ip(), world), original, time, world);
-        for alias in [original, Tuple { dst: reply.src, ..original }, reply.reversed()] {
-            self.earlier.remove(&alias);
-            flow.alias(alias);
-        }
+        self.earlier.remove(original);
+        connection.aliases().into_iter().for_each(|alias| flow.alias(alias));
         (flow.wire, flow.predates_run, flow.replied_before) = (Some(original), true, replied);
         if flow.client == Client::Host && original.proto == Protocol::Tcp {
             flow.opened = Some(original);

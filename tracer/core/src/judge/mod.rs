@@ -36,6 +36,8 @@ pub struct Judgement {
     pub interest: Interest,
     /// Whether the flow went to a virtual address, such as a ClusterIP.
     pub is_virtual: bool,
+    /// Whether it went to an address or a port that no Service has, as those of a scan do.
+    pub is_stray: bool,
     /// The other node that its packets left for.
     pub peer: Option<Peer>,
     /// The node whose path it was sent to test.
@@ -196,6 +198,9 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
         diagnosis: diagnosis.map(Arc::new),
         interest,
         is_virtual: flow.target.is_virtual(),
+        is_stray: flow.probe.is_none()
+            && world.cluster.state.services.is_some()
+            && flow.target.port().is_none(),
         peer: case(Failure::Silent).peer(),
         probed_peer: flow.probed_peer.clone(),
         lacks_events,

@@ -8,7 +8,10 @@ use std::{
 
 use ipnet::IpNet;
 
-use super::net::{Family, IfIndex, Mac, NetnsId, Time};
+use super::{
+    net::{Family, IfIndex, Mac, NetnsId, Time},
+    routes::Routes,
+};
 use crate::datapath::Switch;
 
 pub const MAIN_TABLE: u32 = 254;
@@ -28,6 +31,12 @@ pub struct HostChange {
     pub time: Time,
     pub removed: Vec<HostItem>,
     pub added: Vec<HostItem>,
+}
+
+impl HostChange {
+    pub fn is_only_of_routes(&self) -> bool {
+        self.removed.iter().chain(&self.added).all(|item| matches!(item, HostItem::Route(_)))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -207,7 +216,7 @@ pub enum CniConfig {
 pub struct Host {
     pub links: BTreeMap<IfIndex, Arc<Link>>,
     pub addresses: BTreeSet<Address>,
-    pub routes: BTreeSet<Route>,
+    pub routes: Routes,
     pub rules: BTreeSet<RoutingRule>,
     pub pods: BTreeMap<IfIndex, Arc<PodNetwork>>,
     pod_by_address: BTreeMap<IpAddr, Arc<PodNetwork>>,
@@ -222,7 +231,7 @@ impl Host {
             match item {
                 HostItem::Link(link) => drop(self.links.remove(&link.index)),
                 HostItem::Address(address) => drop(self.addresses.remove(address)),
-                HostItem::Route(route) => drop(self.routes.remove(route)),
+                HostItem::Route(route) => drop(self.routes.set(route, false)),
                 HostItem::Rule(rule) => drop(self.rules.remove(rule)),
                 HostItem::Pod(pod) => drop(self.pods.remove(&pod.link)),
             }
@@ -231,11 +240,25 @@ impl Host {
             match item {
                 HostItem::Link(link) => drop(self.links.insert(link.index, link)),
                 HostItem::Address(address) => drop(self.addresses.insert(address)),
-                HostItem::Route(route) => drop(self.routes.insert(route)),
+                HostItem::Route(route) => drop(self.routes.set(&route, true)),
                 HostItem::Rule(rule) => drop(self.rules.insert(rule)),
                 HostItem::Pod(pod) => drop(self.pods.insert(pod.link, pod)),
             }
         }
+        if !change.is_only_of_routes() {
+            self.index_pods();
+        }
+    }
+
+    /// A copy of all but its routes.
+    pub fn without_routes(&mut self) -> Self {
+        let routes = std::mem::take(&mut self.routes);
+        let copy = self.clone();
+        self.routes = routes;
+        copy
+    }
+
+    fn index_pods(&mut self) {
         let pods = || self.pods.values();
         self.pod_by_netns = pods().map(|pod| (pod.netns, pod.clone())).collect();
         self.pod_by_address =
@@ -286,7 +309,7 @@ impl Host {
         let bridges = || self.links.values().filter(|bridge| bridge.is_switch_internal());
         let by_mac = || bridges().find(|bridge| bridge.mac == link.mac);
         let has_default = |bridge: &&Arc<Link>| {
-            self.routes.iter().any(|route| route.is_default() && route.link == Some(bridge.index))
+            self.routes.defaults().any(|route| route.link == Some(bridge.index))
         };
         let is_uplink = link.role == Role::Outward && self.switch_of_port(link).is_some();
         let bridge = is_uplink.then(|| by_mac().or_else(|| bridges().find(has_default))).flatten();
@@ -317,12 +340,6 @@ impl Host {
     /// Whether a policy rule for this source may choose the route.
     pub fn routes_by_source(&self, src: IpAddr, dst: IpAddr) -> bool {
         self.rules.iter().any(|rule| rule.is_by_source() && rule.may_match(src, dst))
-    }
-
-    /// The most specific route to `ip` in one table.
-    pub fn route_in(&self, table: u32, ip: IpAddr) -> Option<&Route> {
-        let covering = self.routes.iter().filter(|r| r.table == table && r.to.contains(&ip));
-        covering.max_by_key(|route| (route.to.prefix_len(), std::cmp::Reverse(route.metric)))
     }
 }
 

@@ -15,6 +15,7 @@ pub mod observation;
 pub mod packet;
 pub mod query;
 pub mod report;
+pub mod routes;
 pub mod selector;
 pub mod service;
 pub mod text;

@@ -226,13 +226,16 @@ pub struct NextStep {
 }
 
 impl Finding {
-    /// Its culprit, else its Service, else the address that its flows went to, else the node.
+    /// Its culprit or its scan, else its Service, else the address that its flows went to, else the node.
     pub fn subject(&self) -> String {
         if let Some(culprit) = &self.culprit {
             return itertools::join(
                 self.service.iter().map(Name::to_string).chain([culprit.to_string()]),
                 " ",
             );
+        }
+        if let Some(client) = &self.history.scanner {
+            return format!("the addresses that {client} tried");
         }
         let address = self.example.as_ref().map(|flow| flow.dst).filter(|_| !self.history.of_node);
         let name = self.service.as_ref().map(Name::to_string);
@@ -253,6 +256,8 @@ pub struct FindingHistory {
     pub is_contradicted: bool,
     /// The audit shows it, whether or not packets do too.
     pub is_in_rules: bool,
+    /// The client, if it is about the many addresses that one has tried.
+    pub scanner: Option<String>,
     /// It is about no one Service or address.
     pub of_node: bool,
     pub paths: Vec<(ClientKind, Protocol, SocketAddr)>,

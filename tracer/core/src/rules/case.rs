@@ -244,4 +244,9 @@ impl<'a> Case<'a> {
             .and_then(|endpoint| endpoint.node.as_deref())
             .or_else(|| self.world.cluster.node_of(ip))
     }
+
+    /// The first address of the node that has `ip`, which is where its tunnel ends.
+    pub fn address_of_node_with(&self, ip: IpAddr) -> Option<IpAddr> {
+        self.world.cluster.node(self.node_of(ip)?)?.addresses.first().copied()
+    }
 }

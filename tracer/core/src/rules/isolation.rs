@@ -46,10 +46,8 @@ pub fn fdb_entry_missing(case: &Case<'_>) -> RuleResult {
     let mac = hop.seen.frame.or_skip()?.dst;
     require(case.ask(TunnelPeer { link: link.index, mac })? == Some(&None))?;
     let route = case.route_of(loss.path)?.and_then(|route| route.as_ref().ok());
-    let peer = case.node_of(hop.tuple().dst.ip()).map(|name| {
-        let node = case.world.cluster.node(name);
-        (name.into(), node.and_then(|node| node.addresses.first().copied()))
-    });
+    let dst = hop.tuple().dst.ip();
+    let peer = case.node_of(dst).map(|name| (name.into(), case.address_of_node_with(dst)));
     Ok(Diagnosis::of(FdbEntryMissing {
         flow: case.facts(),
         drop: case.drop_site(loss),

@@ -99,8 +99,7 @@ pub fn neighbor_failed(case: &Case<'_>) -> RuleResult {
 pub fn neighbor_failed_behind_tunnel(case: &Case<'_>) -> RuleResult {
     let exit = case.furthest().and_then(Path::exit);
     let exit = exit.filter(|hop| hop.role() == Some(Role::Tunnel)).or_skip()?;
-    let node = case.node_of(exit.tuple().dst.ip()).and_then(|name| case.world.cluster.node(name));
-    silent_neighbor(case, Some(*node.and_then(|node| node.addresses.first()).or_skip()?))
+    silent_neighbor(case, Some(case.address_of_node_with(exit.tuple().dst.ip()).or_skip()?))
 }
 
 /// `unseen_outer` is the destination of an outer packet that no hook has seen.

@@ -73,6 +73,7 @@ const ORDER: &[fn(&Case<'_>) -> RuleResult] = &[
     isolation::fdb_entry_missing,
     routing::no_route,
     wrong_route::wrong_route,
+    // Beside `neighbor_failed`, its question would go unanswered in older recordings of a wrong route.
     link_layer::neighbor_failed_behind_tunnel,
     departure::source_not_translated,
     backend::backend_refused,

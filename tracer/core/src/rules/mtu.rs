@@ -103,7 +103,8 @@ fn narrowest(case: &Case<'_>, drop: &Hop) -> Option<(Receiver, u32)> {
     let host = &case.world.host;
     let dst = drop.seen.packet.tunnel.map_or(drop.tuple().dst.ip(), |tunnel| tunnel.dst);
     let pod = host.pod_with(dst);
-    let routed = host.route_in(crate::model::host::MAIN_TABLE, dst).and_then(|route| route.link);
+    let routed =
+        host.routes.best_in(crate::model::host::MAIN_TABLE, dst).and_then(|route| route.link);
     // A veth drops what is too large for its other end, and that drop is in the sender's namespace.
     let sender = drop.dropped_in().and_then(|netns| host.pod_in(netns)).map(|pod| pod.link);
     let links = [drop.index(), routed, sender, pod.map(|pod| pod.link)].into_iter().flatten();

@@ -202,7 +202,7 @@ fn rejecting(case: &Case<'_>, netns: NetnsId, src: IpAddr, dst: IpAddr) -> Vec<U
     });
     let rejecting = rules.filter_map(|rule| match rule.table {
         Some(table) => {
-            let route = host.route_in(table, dst).filter(|route| route.kind.rejects())?;
+            let route = host.routes.best_in(table, dst).filter(|route| route.kind.rejects())?;
             Some(Unrouted::RejectingRoute(case.named_route(route)))
         }
         None => rule.rejects.then(|| Unrouted::RejectingRule(rule.clone())),

@@ -110,9 +110,11 @@ fn left_by(case: &Case<'_>, request: &Path, exit: &Hop) -> RuleResult<Untranslat
     let on_path = |link| request.hops().any(|hop| hop.is_egress() && hop.index() == link);
     let route = route.filter(|route| route.link == routed_by || on_path(route.link));
     let default = || {
-        case.world.host.routes.iter().find(|route| {
-            route.is_default() && route.link == routed_by && route.family() == case.flow.family()
-        })
+        case.world
+            .host
+            .routes
+            .defaults()
+            .find(|route| route.link == routed_by && route.family() == case.flow.family())
     };
     let gateway = route.or_else(default).and_then(|route| {
         route.via.map(if route.is_default() { Gateway::Default } else { Gateway::NextHop })

@@ -96,7 +96,8 @@ fn is_own_uplink(case: &Case<'_>, route: &Route, src: IpAddr, dst: IpAddr) -> bo
         rule.table == Some(route.table) && rule.is_by_source() && rule.may_match(src, dst)
     });
     let network_routes_pods = host
-        .route_in(MAIN_TABLE, dst)
+        .routes
+        .best_in(MAIN_TABLE, dst)
         .is_none_or(|main| is_uplink(main) && (main.is_default() || is_connected(case, main)));
     by_source && is_uplink(route) && network_routes_pods
 }
@@ -169,7 +170,7 @@ fn tunnels_elsewhere(case: &Case<'_>, exit: &Hop) -> Option<WhyWrong> {
 /// A policy rule took the packet past a more exact route in the main table.
 fn diverted(case: &Case<'_>, route: &Route, dst: IpAddr) -> Option<WhyWrong> {
     let host = &case.world.host;
-    let main = host.route_in(MAIN_TABLE, dst).filter(|main| main.to.prefix_len() > 0)?;
+    let main = host.routes.best_in(MAIN_TABLE, dst).filter(|main| main.to.prefix_len() > 0)?;
     let differs = route.table != MAIN_TABLE && (main.link, main.via) != (route.link, route.via);
     let to_own_node = case
         .node_of(dst)
@@ -272,7 +273,8 @@ pub fn peer_routes<'a>(
                 .chain(pods.flat_map(|pod| pod.addresses.clone()));
             Some((
                 node,
-                host.route_in(MAIN_TABLE, ips.find(|ip| Family::of(*ip) == Family::of(dst))?)?,
+                host.routes
+                    .best_in(MAIN_TABLE, ips.find(|ip| Family::of(*ip) == Family::of(dst))?)?,
             ))
         },
     )

@@ -5,7 +5,11 @@ use std::time::Duration;
 use super::{Intake, RowKey, RowNames, TrafficTally, intake::uplink_queries};
 use crate::{
     flows::{Flow, Lookup, PATIENCE},
-    model::{observation::RepeatedLookups, query::Query, traffic::{Lookups, Sums, add}},
+    model::{
+        observation::RepeatedLookups,
+        query::Query,
+        traffic::{Lookups, Sums, add},
+    },
     world::World,
 };
 
@@ -13,7 +17,7 @@ use crate::{
 const RETRY_AFTER: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(20);
 
 /// How much of a lookup has been counted.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Hash)]
 pub struct Counted {
     sends: u32,
     is_overdue: bool,
@@ -89,7 +93,12 @@ impl Intake {
         let (count, mut new) = (repeated.delays.count(), Sums::default());
         new.lookups = match is_answered {
             _ if !flow.interest.counts() => return,
-            true => Lookups { count, delays: repeated.delays.clone(), codes: repeated.codes.clone(), ..Lookups::default() },
+            true => Lookups {
+                count,
+                delays: repeated.delays.clone(),
+                codes: repeated.codes.clone(),
+                ..Lookups::default()
+            },
             false => Lookups { count, overdue: count, ..Lookups::default() },
         };
         self.lately.merge(&new);

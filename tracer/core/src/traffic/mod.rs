@@ -35,11 +35,9 @@ use crate::{
         traffic::{Segments, Sums},
         traffic_report::{Culprit, Remote},
     },
+    verdict::Extent,
     world::World,
 };
-
-/// The most rows in one tally. Traffic on further ones is left out, and the verdict says so.
-const MOST_ROWS: usize = 4096;
 
 /// A server, which is one in both IP families if it is a pod.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -95,6 +93,7 @@ pub struct TrafficTally {
     to_clients: BTreeMap<Remote, Segments>,
     queues: BTreeMap<IfIndex, queues::Queue>,
     has_left_out: bool,
+    extent: Extent,
 }
 
 /// A finding, with what decides whether another outranks it.
@@ -212,8 +211,17 @@ impl TrafficFinding {
 }
 
 impl TrafficTally {
+    pub fn new(extent: Extent) -> Self {
+        Self { extent, ..Self::default() }
+    }
+
+    /// Traffic on further rows is left out, and the verdict says so.
+    fn most_rows(&self) -> usize {
+        if self.extent == Extent::Slice { 512 } else { 4096 }
+    }
+
     fn row(&mut self, key: &RowKey, names: &RowNames) -> Option<&mut Row> {
-        if self.rows.len() >= MOST_ROWS && !self.rows.contains_key(key) {
+        if self.rows.len() >= self.most_rows() && !self.rows.contains_key(key) {
             self.has_left_out = true;
             return None;
         }
@@ -222,7 +230,7 @@ impl TrafficTally {
     }
 
     fn add_to_client(&mut self, client: &Remote, segments: &Segments) {
-        if self.to_clients.len() < MOST_ROWS || self.to_clients.contains_key(client) {
+        if self.to_clients.len() < self.most_rows() || self.to_clients.contains_key(client) {
             self.to_clients.entry(client.clone()).or_default().merge(segments);
         }
     }
@@ -281,7 +289,7 @@ impl TrafficTally {
 
     pub fn not_seen(&self) -> Option<String> {
         self.has_left_out.then(|| {
-            format!("the response times of some backends, since only {MOST_ROWS} are measured")
+            "the response times of some backends, since there are too many to measure all".into()
         })
     }
 }

@@ -1,16 +1,19 @@
-//! Groups failed flows by cause and Service.
+//! Makes findings of the failed flows, by cause and Service.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use itertools::Itertools;
 
+use super::{
+    Extent,
+    groups::{Group, Groups, SCAN_FROM, Subject},
+};
 use crate::{
-    facts::{Diagnosis, some_of},
+    facts::some_of,
     judge::Judgement,
     model::{
-        cause::{Cause, Scope, Shown},
-        net::Time,
-        report::{ClientKind, Finding, FindingHistory, FlowReport, Outcome, Retried, TargetResult},
+        cause::{Cause, Shown},
+        report::{ClientKind, Finding, FindingHistory, Outcome, Retried, TargetResult},
         service::Name,
         traffic_report::{Culprit, Remote},
     },
@@ -21,62 +24,8 @@ use crate::{
 /// Retries become a finding from this many flows, if they are also this share of all flows.
 const RETRIES_FROM: u64 = 10;
 const RETRY_SHARE: f64 = 0.01;
-/// Differing examples whose evidence is merged into one finding.
-const EXAMPLES: usize = 6;
-/// Past this many findings, further addresses share one for each cause.
-const MAX_FINDINGS: usize = 1 << 17;
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Subject {
-    /// The node as a whole.
-    Node,
-    Service(Name),
-    Address(SocketAddr),
-    /// Another node, which was probed directly.
-    Peer(Arc<str>),
-}
-
-#[derive(Clone, Default)]
-struct Group {
-    count: u64,
-    /// How many of them another flow speaks against.
-    contradicted: u64,
-    first: Option<Time>,
-    last: Time,
-    persists: bool,
-    examples: Vec<(Option<Arc<FlowReport>>, Arc<Diagnosis>)>,
-}
 
 impl Group {
-    fn merge(&mut self, other: &Self) {
-        self.count += other.count;
-        self.contradicted += other.contradicted;
-        self.first = self.first.into_iter().chain(other.first).min();
-        self.last = self.last.max(other.last);
-        self.persists |= other.persists;
-        other
-            .examples
-            .iter()
-            .for_each(|(report, diagnosis)| self.add_example(report.as_ref(), diagnosis));
-    }
-
-    fn add_example(&mut self, report: Option<&Arc<FlowReport>>, diagnosis: &Arc<Diagnosis>) {
-        let path = |report: Option<&Arc<FlowReport>>| report.map(|r| (r.client, r.dst, r.backend));
-        let mut alike = self
-            .examples
-            .iter()
-            .filter(|(_, known)| known.is_contradicted == diagnosis.is_contradicted);
-        let has_room = alike.clone().count() < EXAMPLES;
-        if has_room
-            && (report.is_none() || alike.all(|(known, _)| path(known.as_ref()) != path(report)))
-        {
-            self.examples.push((report.cloned(), diagnosis.clone()));
-            self.examples.sort_by_key(|(report, _)| {
-                report.as_ref().map(|report| (report.client, report.dst.is_ipv6()))
-            });
-        }
-    }
-
     fn finding(&self, subject: &Subject, world: &World) -> Option<Finding> {
         // A few flows at the start or the end of a fault may seem contradicted, so most flows decide.
         let is_contradicted = self.contradicted > 0 && 2 * self.contradicted >= self.count;
@@ -103,23 +52,37 @@ impl Group {
             .chain(expected);
         let steps =
             explanations().flat_map(|each| &each.next).filter_map(|it| it.step(&world.cluster));
+        let scanner = match subject {
+            Subject::Scan(ip) => Some(
+                example
+                    .as_ref()
+                    .and_then(|it| it.pod.as_ref())
+                    .map_or(ip.to_string(), Name::to_string),
+            ),
+            _ => None,
+        };
+        let scan = scanner.iter().map(|client| {
+            format!("{client} tried {SCAN_FROM} or more addresses and ports that no Service has, as a scan does. For one of them: ")
+        });
         Some(Finding {
             time: world.wall_time(self.first.unwrap_or(world.now)),
             cause: diagnosis.cause,
             scope: diagnosis.scope,
             service: match subject {
                 Subject::Service(name) => Some(name.clone()),
-                Subject::Node | Subject::Address(_) | Subject::Peer(_) => None,
+                Subject::Node | Subject::Address(_) | Subject::Peer(_) | Subject::Scan(_) => None,
             },
             culprit: match subject {
                 Subject::Peer(node) => Some(Culprit::Peer(Remote::Node(node.clone()))),
-                Subject::Node | Subject::Service(_) | Subject::Address(_) => None,
+                Subject::Node | Subject::Service(_) | Subject::Address(_) | Subject::Scan(_) => {
+                    None
+                }
             },
             count: self.count,
             certain: examples.clone().any(|(_, diagnosis)| diagnosis.certain),
             retried: false,
             from_rules: diagnosis.is_from_rules,
-            summary: first.summary.clone(),
+            summary: scan.chain([first.summary.clone()]).collect(),
             seen: first.seen.clone(),
             expected: first.expected.clone(),
             evidence: evidence.unique().collect(),
@@ -131,6 +94,7 @@ impl Group {
                 last: self.last,
                 persists: self.persists,
                 is_contradicted,
+                scanner: scanner.clone(),
                 of_node: *subject == Subject::Node,
                 paths: (self.examples.iter().filter_map(|(report, _)| report.as_ref()))
                     .map(|report| (report.client, report.proto, report.dst))
@@ -142,12 +106,16 @@ impl Group {
 
 #[derive(Clone, Default)]
 pub struct Findings {
-    failures: BTreeMap<(Scope, Cause, Subject), Group>,
+    failures: Groups,
     /// By what happened to the first packet, with the one Service that they went to, if one.
     retries: BTreeMap<Option<Cause>, (Group, Subject)>,
 }
 
 impl Findings {
+    pub fn new(extent: Extent) -> Self {
+        Self { failures: Groups::new(extent), ..Self::default() }
+    }
+
     pub fn add(&mut self, judgement: &Judgement) {
         let (report, diagnosis) = (&judgement.report, judgement.diagnosis.as_ref());
         let subject = report.service.clone().map_or(Subject::Address(report.dst), Subject::Service);
@@ -157,12 +125,9 @@ impl Findings {
             Some(diagnosis) if diagnosis.cause.is_of_traffic() => return,
             Some(diagnosis) if report.outcome != Outcome::Delivered => {
                 let of_node = diagnosis.cause.is_node_state();
-                let subject = if of_node || self.failures.len() >= MAX_FINDINGS {
-                    Subject::Node
-                } else {
-                    subject
-                };
-                self.failures.entry((diagnosis.scope, diagnosis.cause, subject)).or_default()
+                let subject = if of_node { Subject::Node } else { subject };
+                let stray_of = (judgement.is_stray && !of_node).then(|| report.src.ip());
+                self.failures.group((diagnosis.scope, diagnosis.cause, subject), stray_of)
             }
             _ => return,
         };
@@ -185,9 +150,7 @@ impl Findings {
     }
 
     pub fn merge(&mut self, other: &Self) {
-        for (key, group) in &other.failures {
-            self.failures.entry(key.clone()).or_default().merge(group);
-        }
+        self.failures.merge(&other.failures);
         for (cause, (group, subject)) in &other.retries {
             self.retry_group(*cause, subject).merge(group);
         }
@@ -204,7 +167,7 @@ impl Findings {
 
     /// The node's own findings first, and among them the API's and DNS's.
     pub fn list(&self, flows: u64, targets: &[TargetResult], world: &World) -> Vec<Finding> {
-        let mut failures = self.failures.clone();
+        let mut failures = self.failures.all.clone();
         for diagnosis in node_state::current_faults(world) {
             if !world.ignores().any(|ignore| ignore.cause == diagnosis.cause && ignore.to.is_none())
             {

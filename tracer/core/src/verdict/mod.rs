@@ -2,6 +2,7 @@
 
 mod baseline;
 mod findings;
+mod groups;
 mod peer_probes;
 mod status;
 mod strict;
@@ -27,12 +28,24 @@ use crate::{
     world::World,
 };
 
+/// The time that a tally covers, which decides how much it may hold.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Extent {
+    #[default]
+    Run,
+    /// A monitor's window, and each of the slices that it is added up from.
+    Window,
+    Slice,
+}
+
 #[derive(Clone, Default)]
 pub struct Tally {
     flows: u64,
     /// Every failure that has a cause counts here as in a finding, whatever a window makes of it.
     failed: FailedSplit,
     pending: u64,
+    /// The flows that were forgotten before they had an outcome.
+    unjudged: u64,
     has_ping_to_vip: bool,
     findings: findings::Findings,
     targets: targets::Targets,
@@ -44,6 +57,23 @@ pub struct Tally {
 }
 
 impl Tally {
+    fn new(extent: Extent) -> Self {
+        Self {
+            findings: findings::Findings::new(extent),
+            targets: targets::Targets::new(extent),
+            traffic: TrafficTally::new(extent),
+            ..Self::default()
+        }
+    }
+
+    pub fn add_pending(&mut self, flows: u64) {
+        (self.flows, self.pending) = (self.flows + flows, self.pending + flows);
+    }
+
+    pub fn add_unjudged(&mut self, flows: u64) {
+        (self.flows, self.unjudged) = (self.flows + flows, self.unjudged + flows);
+    }
+
     pub fn add(&mut self, judgement: &Judgement) {
         let count = judgement.count;
         let outcome = judgement.report.outcome;
@@ -99,6 +129,7 @@ impl Tally {
         self.flows += other.flows;
         self.failed += other.failed;
         self.pending += other.pending;
+        self.unjudged += other.unjudged;
         self.has_ping_to_vip |= other.has_ping_to_vip;
         self.findings.merge(&other.findings);
         self.targets.merge(&other.targets);
@@ -170,7 +201,7 @@ impl Tally {
             few.iter().filter(|f| !f.retried).map(|f| f.count).sum::<u64>() + self.lost_flows;
         let in_finding = self.failed.in_finding - under_threshold;
         let failed_split = FailedSplit { in_finding, under_threshold, ..self.failed };
-        let has_gaps = lost > 0 || world.has_unrecorded_time(start);
+        let has_gaps = lost > 0 || self.unjudged > 0 || world.has_unrecorded_time(start);
         let assessment = self.health.assess(&findings, has_gaps, world.blind_spot(start));
         let status = assessment.status();
         let summary = summary::line(&assessment, &findings, &targets, failed_split);
@@ -188,6 +219,12 @@ impl Tally {
         not_seen.extend(self.has_ping_to_vip.then(|| PING_IS_NO_TEST.into()));
         if self.pending > 0 {
             not_seen.push(format!("{} flows had no outcome yet when the run ended", self.pending));
+        }
+        if self.unjudged > 0 {
+            not_seen.push(format!(
+                "the outcome of {} flows, since too many were waiting at once",
+                self.unjudged
+            ));
         }
         if lost > 0 {
             not_seen

@@ -1,20 +1,25 @@
 //! The results for each address, by kind of client and by backend.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap, net::SocketAddr, sync::Arc};
 
+use super::Extent;
 use crate::{
     judge::{Judgement, Times},
     model::{
         cluster::{FrontendKind, Target},
         net::{Family, Protocol, Time},
-        report::{BackendResult, ClientKind, FlowReport, Outcome, Spread, TargetResult},
+        report::{BackendResult, ClientKind, FlowReport, Outcome, Spread, TargetResult, Verdict},
         service::{EndpointState, Name},
     },
     world::World,
 };
 
-/// Addresses listed at most. Flows to further ones still count in the verdict.
-const MAX_TARGETS: usize = 1 << 19;
+/// The most addresses that a monitor's verdict lists, and the most that it keeps of those that no
+/// Service has. Flows to further ones still count in the verdict.
+const MOST_LISTED: usize = 512;
+const MOST_STRAYS: usize = 32;
+/// The number of a slice's addresses that keep a flow to show.
+const MOST_EXAMPLES: usize = 32;
 
 type Key = (SocketAddr, Protocol, ClientKind);
 
@@ -48,6 +53,7 @@ struct Entry {
     handshakes: Option<Times>,
     example: Option<Arc<FlowReport>>,
     probed: bool,
+    is_stray: bool,
     last_success: Time,
 }
 
@@ -64,16 +70,43 @@ impl Entry {
 }
 
 #[derive(Clone, Default)]
-pub struct Targets(BTreeMap<Key, Entry>);
+pub struct Targets {
+    entries: BTreeMap<Key, Entry>,
+    extent: Extent,
+    strays: usize,
+    has_left_out: bool,
+}
 
 impl Targets {
+    pub fn new(extent: Extent) -> Self {
+        Self { extent, ..Self::default() }
+    }
+
+    /// None if there is no room for it. `matters` gives it room that others do not get.
+    fn entry(&mut self, key: Key, is_stray: bool, matters: bool) -> Option<&mut Entry> {
+        let (most, most_strays) = match self.extent {
+            Extent::Run => (1 << 19, usize::MAX),
+            Extent::Window => (4 * MOST_LISTED, MOST_STRAYS),
+            Extent::Slice => (MOST_LISTED, MOST_STRAYS),
+        };
+        let has_room = self.entries.len() < if matters { most + most / 2 } else { most }
+            && (!is_stray || self.strays < most_strays);
+        let is_kept = has_room || self.entries.contains_key(&key);
+        self.has_left_out |= !is_kept;
+        is_kept.then(|| {
+            self.entries.entry(key).or_insert_with(|| {
+                self.strays += usize::from(is_stray);
+                Entry { is_stray, ..Entry::default() }
+            })
+        })
+    }
+
     pub fn add(&mut self, judgement: &Judgement) {
         let &Judgement { ref report, at, count, handshakes, .. } = judgement;
         let key = (report.dst, report.proto, report.client);
-        if self.0.len() >= MAX_TARGETS && !self.0.contains_key(&key) {
-            return;
-        }
-        let entry = self.0.entry(key).or_default();
+        let keeps_example = self.extent != Extent::Slice || self.entries.len() < MOST_EXAMPLES;
+        let matters = report.outcome.is_failure() || report.probe.is_some();
+        let Some(entry) = self.entry(key, judgement.is_stray, matters) else { return };
         entry.service.clone_from(&report.service);
         entry.counts.add(report.outcome, count);
         entry.probed |= report.probe.is_some();
@@ -85,7 +118,7 @@ impl Targets {
             entry.add_handshakes(handshakes);
         }
         // A flow with a cause is shown with its finding.
-        if report.cause.is_none() {
+        if report.cause.is_none() && keeps_example {
             entry.offer_example(report);
         }
     }
@@ -93,8 +126,10 @@ impl Targets {
     /// Adds `other` to these results. Where only one value can be kept, that of `other` is taken to
     /// be the older.
     pub fn merge(&mut self, other: &Self) {
-        for (key, theirs) in &other.0 {
-            let entry = self.0.entry(*key).or_default();
+        self.has_left_out |= other.has_left_out;
+        for (key, theirs) in &other.entries {
+            let matters = theirs.counts.failed > 0 || theirs.probed;
+            let Some(entry) = self.entry(*key, theirs.is_stray, matters) else { continue };
             entry.service = entry.service.take().or_else(|| theirs.service.clone());
             entry.counts.merge(theirs.counts);
             for (backend, counts) in &theirs.backends {
@@ -112,13 +147,13 @@ impl Targets {
 
     pub fn add_control(&mut self, address: SocketAddr, report: &FlowReport) {
         if report.outcome == Outcome::Delivered || report.outcome.is_failure() {
-            let entry = self.0.entry((address, report.proto, report.client)).or_default();
+            let entry = self.entries.entry((address, report.proto, report.client)).or_default();
             entry.direct.insert(report.dst, report.outcome == Outcome::Delivered);
         }
     }
 
     pub fn results(&self, world: &World) -> Vec<TargetResult> {
-        let tried = self.0.iter().filter(|(_, entry)| entry.counts.flows > 0);
+        let tried = self.entries.iter().filter(|(_, entry)| entry.counts.flows > 0);
         let mut results: Vec<TargetResult> = tried
             .map(|(key @ (dst, proto, client), entry)| TargetResult {
                 service: entry.service.clone(),
@@ -141,6 +176,21 @@ impl Targets {
             .collect();
         results.sort_by(|a, b| a.service.cmp(&b.service));
         results
+    }
+}
+
+/// Shortens a monitor's list to the vital Services, those with failures and the busiest, and says if any
+/// address is left out.
+pub fn list_only_some(verdict: &mut Verdict, all: &Targets) {
+    let targets = &mut verdict.targets;
+    if all.has_left_out || targets.len() > MOST_LISTED {
+        verdict.not_seen.push(format!("the counts for some addresses: all flows are counted, but at most {MOST_LISTED} addresses are listed, and {MOST_STRAYS} that no Service has"));
+    }
+    if targets.len() > MOST_LISTED {
+        let is_vital = |it: &TargetResult| it.service.as_ref().is_some_and(Name::is_vital);
+        targets.sort_by_key(|it| Reverse((is_vital(it), it.failed, it.flows)));
+        targets.truncate(MOST_LISTED);
+        targets.sort_by_key(|it| (it.service.clone(), it.dst, it.proto, it.client));
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use itertools::Itertools;
 
-use super::Tally;
+use super::{Extent, Tally, targets};
 use crate::{
     judge::Judgement,
     model::{
@@ -20,7 +20,6 @@ use crate::{
         service::Service,
         traffic::Sums,
     },
-    traffic::TrafficTally,
     world::World,
 };
 
@@ -81,12 +80,9 @@ impl Window {
         time.0 / ((self.length / SLICES).as_nanos() as u64).max(1)
     }
 
-    pub fn retire(&mut self, judgement: &Judgement) {
-        self.retired.entry(self.slice(judgement.at)).or_default().add(judgement);
-    }
-
-    pub fn traffic(&mut self, time: Time) -> &mut TrafficTally {
-        &mut self.retired.entry(self.slice(time)).or_default().traffic
+    /// The tally for what is evidence of this time, and is no longer live.
+    pub fn tally_at(&mut self, time: Time) -> &mut Tally {
+        self.retired.entry(self.slice(time)).or_insert_with(|| Tally::new(Extent::Slice))
     }
 
     /// `live` are those within the window. `lost` counts from the start of the run.
@@ -116,6 +112,7 @@ impl Window {
         let mut verdict = tally.with_traffic(verdict, world, Vec::new());
         self.was_broken = verdict.status == Status::Broken;
         let changes = self.follow(&verdict.findings, &verdict.targets, world);
+        targets::list_only_some(&mut verdict, &tally.targets);
         verdict.window_ns = Some(self.length.as_nanos() as u64);
         for Raised { finding, .. } in self.unverified.values() {
             let ago = Brief(world.now - finding.history.last);
@@ -157,10 +154,11 @@ impl Window {
         self.retired = self.retired.split_off(&self.slice(start));
         let mut recent = BTreeMap::<u64, Tally>::new();
         for judgement in live {
-            recent.entry(self.slice(judgement.at)).or_default().add(judgement);
+            let slice = recent.entry(self.slice(judgement.at));
+            slice.or_insert_with(|| Tally::new(Extent::Window)).add(judgement);
         }
         let outage = self.slice(now.before(OUTAGE));
-        let mut total = Tally::default();
+        let mut total = Tally::new(Extent::Window);
         for slice in (self.slice(start)..=self.slice(now) + 1).rev() {
             recent
                 .get(&slice)

@@ -121,6 +121,22 @@ pub struct History {
 }
 
 impl History {
+    /// Keeps less of what grows with the number of addresses that are called. Only a monitor does.
+    pub fn trim(&mut self) {
+        const MOST_ADDRESSES: usize = 1024;
+        self.served.age_past(MOST_ADDRESSES);
+        self.clients.age_past(MOST_ADDRESSES);
+        self.translations.age_past(4 * MOST_ADDRESSES);
+        self.host_dropped.age_past(4 * MOST_ADDRESSES);
+        self.silent_to_node.age_past(4 * MOST_ADDRESSES);
+        [&mut self.to_own_endpoints, &mut self.to_foreign_pods]
+            .into_iter()
+            .for_each(|it| it.age_past(4 * MOST_ADDRESSES));
+        [&mut self.reached, &mut self.silent]
+            .into_iter()
+            .for_each(|it| it.age_past(4 * MOST_ADDRESSES));
+    }
+
     pub fn age(&mut self, now: Time) {
         self.clients.age();
         self.translations.age();

@@ -195,11 +195,11 @@ impl Lag {
     }
 
     pub fn age(&mut self, now: Time, warm_up: Duration) {
-        self.arrived.retain(|time| now - *time < warm_up);
+        self.arrived.retain(|_, time| now - *time < warm_up);
         let (lag, kept) = (self.allowed(), self.allowed() + REMEMBERED);
-        self.rules_changed.retain(|times| times.last().is_some_and(|time| now - *time < kept));
-        self.delisted.retain(|time| now - *time < kept);
-        self.endpoint_changed.retain(|time| now - *time < lag + AFTER_OUTAGE);
-        self.stamped.retain(|time| now - *time < kept);
+        self.rules_changed.retain(|_, times| times.last().is_some_and(|time| now - *time < kept));
+        self.delisted.retain(|_, time| now - *time < kept);
+        self.endpoint_changed.retain(|_, time| now - *time < lag + AFTER_OUTAGE);
+        self.stamped.retain(|_, time| now - *time < kept);
     }
 }

@@ -175,7 +175,7 @@ impl World {
 
     pub fn change_host(&mut self, change: &HostChange) {
         let at_start = self.host.links.is_empty();
-        let (before, stamp) = (self.host.clone(), self.change_time(change.time));
+        let (before, stamp) = (self.host.without_routes(), self.change_time(change.time));
         self.host.apply(change);
         if !at_start {
             self.changes.record(change, stamp, &before, &self.host);

@@ -84,7 +84,7 @@ impl Uplinks {
         let listed = addresses.iter().copied().find(IpAddr::is_ipv6)?;
         let has_ipv6 = self.known.contains_key(&Family::V6)
             || host.addresses.iter().any(|address| address.net.addr().is_ipv6())
-            || host.routes.iter().any(|route| route.family() == Family::V6);
+            || host.routes.has_ipv6();
         (!has_ipv6 && addresses.iter().any(IpAddr::is_ipv4)).then_some(listed)
     }
 
@@ -106,9 +106,10 @@ impl Uplinks {
         }
         let holder =
             host.addresses.iter().find(|a| own.iter().any(|net| net.addr() == a.net.addr()));
-        let by_default = host.routes.iter().filter(|route| {
-            route.is_default() && route.table == MAIN_TABLE && route.family() == family
-        });
+        let by_default = host
+            .routes
+            .defaults()
+            .filter(|route| route.table == MAIN_TABLE && route.family() == family);
         let by_default = by_default.filter_map(|route| {
             let link = host.links.get(&route.link?)?.clone();
             let on_link = host.addresses.iter().find(|a| a.link == link.index && in_family(&a.net));

@@ -3,6 +3,7 @@
 mod audit;
 mod builder;
 mod claims;
+mod crowd;
 mod dedup;
 mod gaps;
 mod node;

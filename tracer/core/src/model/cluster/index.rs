@@ -57,6 +57,10 @@ impl FrontendKind {
 }
 
 impl Target {
+    pub fn port(&self) -> Option<&ServicePort> {
+        if let Self::Service { port, .. } = self { port.as_ref() } else { None }
+    }
+
     pub fn service(&self) -> Option<&Arc<Service>> {
         match self {
             Self::Service { service, .. } => Some(service),

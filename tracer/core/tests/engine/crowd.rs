@@ -1,0 +1,89 @@
+//! A monitor with more flows than it has room for gives the counts that a trace of them does.
+
+use proptest::{prelude::*, test_runner::RngSeed};
+use tracer_core::model::{
+    net::Time,
+    packet::{Dns, Kind, ResponseCode},
+    report::{Status, Verdict},
+};
+
+use crate::node::{BACKEND, Node, VIP};
+
+const QUERY: Kind = Kind::Datagram(Some(Dns::Query { id: 7 }));
+const RESPONSE: Kind = Kind::Datagram(Some(Dns::Response { id: 7, code: ResponseCode::NO_ERROR }));
+
+fn counts(verdict: Verdict) -> impl PartialEq + std::fmt::Debug {
+    let findings =
+        Vec::from_iter(verdict.findings.iter().map(|it| (it.cause, it.count, it.retried)));
+    let targets = Vec::from_iter(verdict.targets.iter().map(|it| (it.dst, it.flows, it.delivered)));
+    (verdict.status, verdict.flows, verdict.failed, verdict.retried.flows, findings, targets)
+}
+
+/// Each round begins 500 flows, answers or repeats some of an earlier round's, and lasts 250 ms.
+fn play(mut node: Node, fates: &[u8]) -> Verdict {
+    let fate_of = |port: u16| fates[usize::from(port) % fates.len()];
+    let kinds = |port: u16| {
+        if port.is_multiple_of(2) { (Kind::Syn, Kind::SynAck) } else { (QUERY, RESPONSE) }
+    };
+    let ports = |round: u16, ago: u16| {
+        round
+            .checked_sub(ago)
+            .filter(|it| *it < 12)
+            .map_or(0..0, |it| 1000 + it * 500..1500 + it * 500)
+    };
+    for round in 0..16 {
+        for port in ports(round, 0) {
+            node.request(kinds(port).0, port, Some(if fate_of(port) == 0 { VIP } else { BACKEND }));
+            (fate_of(port) == 1).then(|| node.reply(kinds(port).1, port));
+        }
+        ports(round, 2)
+            .filter(|port| fate_of(*port) == 2)
+            .for_each(|port| node.reply(kinds(port).1, port));
+        for port in ports(round, 4).filter(|port| matches!(fate_of(*port), 3 | 4) && port % 2 == 0)
+        {
+            node.request(Kind::Syn, port, Some(BACKEND));
+            (fate_of(port) == 3).then(|| node.reply(Kind::SynAck, port));
+        }
+        node.wait(250);
+    }
+    node.wait(6000);
+    node.end()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(6) })]
+
+    #[test]
+    fn flows_that_wait_in_their_thousands_each_get_their_own_outcome(fates in prop::collection::vec(0..6_u8, 7)) {
+        prop_assert_eq!(counts(play(Node::monitor(600, Time(0)), &fates)), counts(play(Node::new(), &fates)));
+    }
+}
+
+#[test]
+fn a_failed_flow_that_was_forgotten_is_not_counted_again_when_it_retries() {
+    let mut node = Node::monitor(600, Time(0));
+    for _ in 0..3 {
+        for port in 1000..5000 {
+            node.request(Kind::Syn, port, Some(VIP));
+            (port % 500 == 0).then(|| node.wait(50));
+        }
+        node.wait(4000);
+    }
+    let verdict = node.end();
+    assert_eq!((verdict.flows, verdict.failed, verdict.lost), (4000, 4000, 0));
+}
+
+#[test]
+fn flows_that_there_is_no_room_to_wait_for_are_counted_and_withhold_healthy() {
+    let mut node = Node::monitor(600, Time(0));
+    node.request(Kind::Syn, 999, Some(BACKEND));
+    node.reply(Kind::SynAck, 999);
+    for port in 1000..61_000 {
+        node.request(Kind::Syn, port, Some(BACKEND));
+        (port % 2000 == 0).then(|| node.wait(50));
+    }
+    node.wait(100);
+    let verdict = node.end();
+    assert_eq!((verdict.flows, verdict.lost, verdict.status), (60_001, 0, Status::Unknown));
+    assert!(verdict.not_seen.iter().any(|it| it.contains("too many were waiting")), "{verdict:?}");
+}
