@@ -40,6 +40,8 @@ monitor:
     requests:
       cpu: 20m
       memory: 128Mi
+    # There is no limit unless you set one, such as {memory: 256Mi}. docs/monitor.md gives sizes.
+    limits: {}
 
 debug:
   # Also run a pod on this node, to `kubectl exec` into. It ends after an hour.

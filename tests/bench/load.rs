@@ -118,15 +118,16 @@ impl Load {
     /// One query from a new socket, and its answer.
     fn look_up(&mut self) -> Result<()> {
         const RESPONSE: u8 = 0x80;
+        let mut message = [0; 512];
         let client = UdpSocket::from(Socket::new(Domain::IPV4, Type::DGRAM, None)?);
         self.query[..2].copy_from_slice(&fastrand::u16(..).to_ne_bytes());
         client.connect(RESOLVER.v4()[0])?;
         client.set_read_timeout(PATIENCE)?;
         client.send(&self.query)?;
-        let (len, from) = self.resolver.recv_from(&mut self.buffer)?;
-        self.buffer[2] |= RESPONSE;
-        self.resolver.send_to(&self.buffer[..len], from)?;
-        client.recv(&mut self.buffer).map(drop)
+        let (len, from) = self.resolver.recv_from(&mut message)?;
+        message[2] |= RESPONSE;
+        self.resolver.send_to(&message[..len], from)?;
+        client.recv(&mut message).map(drop)
     }
 
     /// Gives the steps made, and the time that they took.

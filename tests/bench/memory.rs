@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use lab::{ApiStub, Service, Vip};
+use lab::{ApiStub, Backend, Service, Vip};
 use simple_dns::TYPE;
 use socket2::{Domain, Protocol, Socket, Type};
 
@@ -19,7 +19,8 @@ use crate::{
 const SOURCE_PORTS: u32 = 62_500;
 const FIRST_PORT: u16 = 9100;
 /// As the chart runs it, but for the audit, which would find the listed Services missing.
-const MONITOR: &str = "monitor --no-audit --no-cluster --kubeconfig kubeconfig --record-dir flight";
+const MONITOR: &str =
+    "monitor --no-audit --kubeconfig kubeconfig --service-cidr 10.96.0.0/12 --record-dir flight";
 
 /// Makes the flow with this number.
 type Step<'a> = Box<dyn FnMut(u32) + Send + 'a>;
@@ -37,13 +38,9 @@ pub struct Options {
 
 pub fn run(stage: &Stage, Options { traffic, seconds }: &Options) {
     let servers = one_way_servers(stage);
-    let silent = Service {
-        protocols: vec!["udp"],
-        target_port: 9054,
-        ..Service::new(SILENT, vec![stage.server().backend.clone()])
-    };
-    stage.lab.add_services([silent]);
-    let _never_read = stage.server().enter(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 9054)));
+    let silent = Service::new(SILENT, vec![Backend::host(10)]);
+    stage.lab.add_services([Service { protocols: vec!["udp"], ..silent }]);
+    stage.lab.outside.sh("iptables -A INPUT -p udp -j DROP");
     stage.list_services(0..10_000);
     let _api = ApiStub::start(&stage.lab, &[]);
     let load = std::sync::Mutex::new(Load::new(stage));
@@ -70,6 +67,7 @@ pub fn run(stage: &Stage, Options { traffic, seconds }: &Options) {
         "Findings",
         "Verdict, kB",
         "% of a core",
+        "Resident MiB",
         "Peak MiB",
     ]);
     for (name, rate, count, step) in all.into_iter().filter(|(name, ..)| name.contains(traffic)) {
@@ -78,11 +76,11 @@ pub fn run(stage: &Stage, Options { traffic, seconds }: &Options) {
         let verdict = monitor.get(stage, "/v1/verdict");
         // A flow without an answer gets its outcome after 2 s.
         std::thread::sleep(Duration::from_secs(5));
-        let (counted, [_, peak]) = (monitor.flows(stage), monitor.resident_mib());
+        let (counted, [resident, peak]) = (monitor.flows(stage), monitor.resident_mib());
         let (run, size) = (monitor.stop(), verdict.len() / 1000);
         let (lost, findings) = (&run.verdict["lost"], run.findings().len());
         println!(
-            "| {name} | {rate} | {count} | {counted} | {lost} | {findings} | {size} | {share:.1} | {peak:.0} |"
+            "| {name} | {rate} | {count} | {counted} | {lost} | {findings} | {size} | {share:.1} | {resident:.0} | {peak:.0} |"
         );
     }
 }

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::{packet::Address, parse::TunnelPorts};
 
 /// The size of the LRU map for tuples whose array slot is in use by another tuple.
-pub const TUPLE_SPILL_CAPACITY: u32 = 80_000;
+pub const TUPLE_SPILL_CAPACITY: u32 = 88_000;
 /// The number of packet keys that the key table's backup can be relied on to hold.
 pub const KEY_BACKUP_CAPACITY: u32 = 400_000;
 /// The number of sockets that the socket table's backup can be relied on to hold.

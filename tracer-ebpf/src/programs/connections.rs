@@ -4,7 +4,10 @@
 //! a connection's first segments are kept, and an unknown tuple that has them becomes an alias. That
 //! also works for a connection that was open before the run.
 
-use aya_ebpf::{macros::map, maps::Array};
+use aya_ebpf::{
+    macros::map,
+    maps::{Array, PerCpuArray},
+};
 use tracer_ebpf::{
     connection::{Arrival, Connection, Micros},
     held::HeldFlow,
@@ -23,6 +26,7 @@ use crate::{
 
 /// The number of slots that a new connection may take.
 const CHOICES: u32 = 4;
+const LATEST_SLOTS: usize = 32;
 const ALIAS_SETS: u32 = 2 * CONNECTION_CAPACITY;
 const RECENT_SLOTS: u32 = 1 << 12;
 /// The number of a connection's first segments whose sequence numbers are kept.
@@ -44,6 +48,15 @@ struct Entry {
     side: u16,
 }
 
+/// The slots that one processor's latest connections took.
+#[repr(C)]
+struct Latest {
+    count: u32,
+    slots: [u32; LATEST_SLOTS],
+}
+
+#[map]
+static LATEST: PerCpuArray<Latest> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static CONNECTIONS: Array<Connection> = Array::with_max_entries(CONNECTION_CAPACITY, 0);
 #[map]
@@ -264,14 +277,24 @@ pub fn take_over(flow: &HeldFlow) {
     }
 }
 
-/// Returns a slot near `first` that can be taken, or one past the table's end.
+/// Returns a slot that can be taken, or one past the table's end. It is one near `first`, unless one that
+/// this processor has lately used is free again. That one is still in its caches.
 #[inline(never)]
 fn free_slot(first: u32, time: Micros) -> u32 {
+    let Some(Latest { count, slots }) = in_place(LATEST.get_ptr_mut(0)) else {
+        return CONNECTION_CAPACITY;
+    };
+    *count += 1;
+    let latest = &mut slots[*count as usize % LATEST_SLOTS];
+    if in_place(CONNECTIONS.get_ptr_mut(*latest)).is_some_and(|old| old.is_closed != 0) {
+        return *latest;
+    }
     let is_free = |slot: &u32| {
         in_place(CONNECTIONS.get_ptr_mut(*slot)).is_some_and(|old| {
             let patience = if old.has_data != 0 { IDLE_WITH_DATA } else { IDLE_WITHOUT_DATA };
             old.report.tag == 0 || old.is_closed != 0 || time.wrapping_sub(old.seen_at) >= patience
         })
     };
-    (0..CHOICES).map(|step| first ^ step).find(is_free).unwrap_or(CONNECTION_CAPACITY)
+    *latest = (0..CHOICES).map(|step| first ^ step).find(is_free).unwrap_or(CONNECTION_CAPACITY);
+    *latest
 }

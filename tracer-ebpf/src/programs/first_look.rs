@@ -2,6 +2,7 @@
 
 use aya_ebpf::programs::TcContext;
 use tracer_ebpf::{
+    dns::Message,
     glance::{self, DatagramGlance, SegmentGlance},
     held::{FRAME_ROOM, Place},
     key,
@@ -49,14 +50,24 @@ pub fn take(ctx: &TcContext, hook: u32, ethernet: bool) -> (Step, u64) {
         }
     } else {
         let Some(datagram) = DatagramGlance::read(bytes, at.ip, at.transport) else { return other };
-        if rests::covers_datagram(id, &datagram) {
+        if let Some(place) = place.filter(|_| Message::read(datagram.head).is_some()) {
+            return (held::on_datagram(ctx, hide(place), id), id);
+        } else if rests::covers_datagram(id, &datagram) {
             if hook == hook::TC_EGRESS {
                 queues::on_egress(ctx, datagram.key);
             }
             return (Step::DONE, id);
         }
-        (place.map_or(other.0, |place| held::on_datagram(ctx, hide(place), id)), id)
+        (other.0, id)
     }
+}
+
+/// Like [`take`], for a program that has no stack left for it.
+#[inline(never)]
+pub fn take_without_ethernet(ctx: &TcContext, hook: u32, id: &mut u64) -> Step {
+    let step;
+    (step, *id) = take(ctx, hook, false);
+    step
 }
 
 /// Returns the bytes of the packet's [`Place`], or `None` if it cannot be held.

@@ -45,13 +45,13 @@ fn slot_of<T>(rests: &Array<T>, id: u64) -> Option<&'static mut T> {
 /// Returns whether the segment is data or an ACK of a connection that rests.
 #[inline(always)]
 pub fn covers(id: u64, flags: u8) -> bool {
-    let Some(rest) = slot_of(&RESTS, id).filter(|rest| rest.id == id) else { return false };
-    let is_covered = flags & (flag::SYN | flag::FIN | flag::RST) == 0
-        && micros().wrapping_sub(rest.turn_began_at) < TURN;
-    if !is_covered {
-        rest.id = 0;
-    }
-    is_covered
+    flags & (flag::SYN | flag::FIN | flag::RST) == 0
+        && slot_of(&RESTS, id).is_some_and(|rest| {
+            if rest.id == id && micros().wrapping_sub(rest.turn_began_at) >= TURN {
+                rest.id = 0;
+            }
+            rest.id == id
+        })
 }
 
 /// Lets the segments with this id pass for the rest of their connection's turn.

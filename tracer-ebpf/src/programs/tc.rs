@@ -47,9 +47,10 @@ fn read_with_helper(ctx: &TcContext, start: u32, ethernet: bool, packet: &mut Pa
 /// Measures every TCP segment. Most are data or ACKs, which are never reported and so need no more.
 #[inline(always)]
 fn observe(ctx: &TcContext, hook: u32, ethernet: bool) {
-    let start = if ethernet { 0 } else { ip_offset(ctx) };
+    let (start, mut id) = (if ethernet { 0 } else { ip_offset(ctx) }, 0);
     let (step, id) = match start {
-        0 => first_look::take(ctx, hook, ethernet),
+        0 if ethernet => first_look::take(ctx, hook, true),
+        0 => (first_look::take_without_ethernet(ctx, hook, &mut id), id),
         _ => (Step::to(Next::MeasureAndFollow), 0),
     };
     if step == Step::DONE {

@@ -11,12 +11,13 @@ use aya::{
     maps::{Array, MapData, PerCpuArray, RingBuf},
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
+use itertools::Itertools;
 use tracer_core::model::{
     net::{PacketKey, Time},
     observation::{Observation, RepeatedLookups, Repeats},
     packet::ResponseCode,
 };
-use tracer_ebpf::held::{self, BATCH, HELD_CALLS, HELD_FLOWS, Sweep};
+use tracer_ebpf::held::{self, BATCH, HELD_CALLS, HELD_FLOWS, Repeat, Sweep};
 use zerocopy::{FromBytes, transmute};
 
 use super::{program, take_map};
@@ -25,8 +26,8 @@ use super::{program, take_map};
 pub const HOLD: Duration = Duration::from_millis(100);
 /// Nothing is left to sweep this long after a gate was last opened.
 const SWEEP_FOR: Duration = Duration::from_secs(3);
-/// A sixth of the repeats that their ring holds.
-const MANY: usize = 5000;
+/// Half of the repeats that their ring holds.
+const MANY: usize = 15_000;
 
 type SweepBytes = [u8; size_of::<Sweep>()];
 type RepeatsBytes = [u8; size_of::<held::Repeats>()];
@@ -37,8 +38,8 @@ pub struct Sweeper {
     repeats: PerCpuArray<MapData, RepeatsBytes>,
     batches: RingBuf<MapData>,
     pub sums: RepeatSums,
-    /// Until when flows may be held.
-    busy_until: Instant,
+    /// Until when flows may be held. None once they have been swept after that.
+    busy_until: Option<Instant>,
 }
 
 impl Sweeper {
@@ -49,8 +50,7 @@ impl Sweeper {
         let program = SchedClassifier::from_program_info(loaded.info()?, "viptrace_sweep".into())?;
         let (orders, repeats) = (take_map(ebpf, "SWEEP")?, take_map(ebpf, "REPEATS")?);
         let (batches, sums) = (take_map(ebpf, "BATCHES")?, RepeatSums::default());
-        let mut sweeper =
-            Self { program, orders, repeats, batches, sums, busy_until: Instant::now() };
+        let mut sweeper = Self { program, orders, repeats, batches, sums, busy_until: None };
         // The first sweep, with nothing held yet, shows whether the kernel allows it.
         sweeper.run(false, HOLD)?;
         sweeper.run(true, HOLD)?;
@@ -73,12 +73,13 @@ impl Sweeper {
     }
 
     pub fn note_gate_opened(&mut self) {
-        self.busy_until = Instant::now() + SWEEP_FOR;
+        self.busy_until = Some(Instant::now() + SWEEP_FOR);
     }
 
     /// Releases the flows that have been held for `least_age`, and collects every count so far.
     pub fn sweep(&mut self, least_age: Duration) -> Result<()> {
-        if Instant::now() <= self.busy_until {
+        if self.busy_until.is_some() {
+            self.busy_until.take_if(|until| *until < Instant::now());
             self.run(true, least_age).context("cannot sweep the flows that the kernel holds")?;
             let unfinished = self.repeats.get(&0, 0)?;
             self.collect_batches();
@@ -105,7 +106,7 @@ impl Sweeper {
 pub struct RepeatSums {
     /// The number of each processor's repeats that have been taken.
     taken: BTreeMap<u64, u64>,
-    by_example: BTreeMap<u64, (Vec<u64>, RepeatedLookups)>,
+    by_example: BTreeMap<u64, Vec<Repeat>>,
 }
 
 impl RepeatSums {
@@ -113,33 +114,32 @@ impl RepeatSums {
         let taken = self.taken.entry(processor).or_default();
         for number in (*taken).max(batch.total.saturating_sub(BATCH as u64))..batch.total {
             let repeat = batch.latest[number as usize % BATCH];
-            let (flows, lookups) = self.by_example.entry(repeat.like).or_default();
-            flows.extend((repeat.lookup <= 1).then_some(u64::from(repeat.duration_ns)));
-            if repeat.lookup != 0 {
-                lookups.delays.add(Duration::from_nanos(repeat.duration_ns.into()));
-                *lookups.codes.entry(ResponseCode(repeat.code as u8)).or_default() += 1;
-            }
+            self.by_example.entry(repeat.like).or_default().push(repeat);
         }
         *taken = batch.total.max(*taken);
     }
 
     /// Whether so many have been added that their ring should be read more often.
     pub fn are_many(&self) -> bool {
-        self.by_example.values().map(|(flows, _)| flows.len()).sum::<usize>() >= MANY
+        self.by_example.values().map(Vec::len).sum::<usize>() >= MANY
     }
 
     /// Gives what has been added since the last call.
     pub fn take(&mut self, at: Time) -> impl Iterator<Item = Observation> {
-        std::mem::take(&mut self.by_example).into_iter().flat_map(
-            move |(key, (durations_ns, lookups))| {
-                let like = PacketKey(key);
-                let lookups = (!lookups.codes.is_empty())
-                    .then(|| Observation::RepeatedLookups(RepeatedLookups { like, ..lookups }));
-                [Observation::Repeats(Repeats { like, at, durations_ns })]
-                    .into_iter()
-                    .chain(lookups)
-            },
-        )
+        std::mem::take(&mut self.by_example).into_iter().flat_map(move |(key, repeats)| {
+            let (like, ns) = (PacketKey(key), |repeat: &Repeat| u64::from(repeat.duration_ns));
+            let durations_ns = repeats.iter().filter(|it| it.lookup <= 1).map(ns).collect();
+            let lookups = repeats.iter().filter(|it| it.lookup != 0);
+            let mut codes = BTreeMap::new();
+            for (count, code) in lookups.clone().map(|it| it.code as u8).dedup_with_count() {
+                *codes.entry(ResponseCode(code)).or_default() += count as u64;
+            }
+            let lookups = (!codes.is_empty()).then(|| {
+                let delays = lookups.map(ns).map(Duration::from_nanos).collect();
+                Observation::RepeatedLookups(RepeatedLookups { like, delays, codes })
+            });
+            [Observation::Repeats(Repeats { like, at, durations_ns })].into_iter().chain(lookups)
+        })
     }
 }
 

@@ -54,7 +54,8 @@ pub fn to_stderr(line: &str) {
 
 /// Escapes the characters that JSON allows as they are, and that a terminal would obey.
 fn escape_for_terminal(json: String) -> String {
-    if !json.contains(is_unprintable) {
+    // JSON has already escaped the control characters below the space.
+    if json.is_ascii() && !json.contains('\x7f') {
         return json;
     }
     let escape = |letter: char| match is_unprintable(letter) {

@@ -10,15 +10,22 @@ use crate::{architecture::Architecture, setup, target_dir};
 /// Each package, and its program.
 pub const PROGRAMS: [(&str, &str); 2] =
     [("tracer", "viptrace"), ("kubectl-viptrace", "kubectl-viptrace")];
-/// Has the dependencies keep what the last step needs to optimise them all together.
-const WITH_BITCODE: &str = "--config=profile.release.lto='thin'";
-/// For the last step only.
-const STATIC_AND_SMALL: [&str; 4] = [
+/// A plain release build is made to be quick. What is shipped is optimised in full, and as a whole.
+const THOROUGH: [&str; 2] =
+    ["--config=profile.release.lto='thin'", "--config=profile.release.opt-level=3"];
+/// For the last step only. The core, which does most of the work on each packet, stays optimised for speed.
+const STATIC_AND_SMALL: [&str; 5] = [
+    "-Copt-level=s",
     "-Ctarget-feature=+crt-static",
     "-Clto=fat",
     "-Ccodegen-units=1",
     "-Clink-arg=-Wl,-z,pack-relative-relocs",
 ];
+/// Large crates that no packet goes through. They are optimised for size.
+const COLD: &str = "aho-corasick annotate-snippets clap_builder clap_complete clap_mangen \
+    encoding_rs granit-parser hyper hyper-util indicatif jiff jsonpath-rust k8s-openapi kube-client \
+    kube-core nftables pest regex-automata regex-syntax rustls serde-saphyr \
+    tracing-subscriber";
 const MOST_BYTES: u64 = 20_000_000;
 
 /// Runs Cargo's release builds for one architecture.
@@ -65,10 +72,12 @@ impl Builder {
     /// Builds viptrace and the plugin, and gives their folder.
     pub fn build(&self, sh: &Shell) -> Result<PathBuf> {
         let folder = self.folder(sh);
+        let small = |name| format!("--config=profile.release.package.{name}.opt-level='s'");
         for (package, program) in PROGRAMS {
             self.cargo(sh, "rustc")
                 .args(["--package", package, "--bin", program])
-                .arg(WITH_BITCODE)
+                .args(THOROUGH)
+                .args(COLD.split(' ').map(small))
                 .arg("--")
                 .args(STATIC_AND_SMALL)
                 .run()?;

@@ -88,6 +88,7 @@ pub fn release(cookie: u64) {
         if core::mem::take(&mut held.is_waiting) == 0 {
             return;
         }
+        held.gate.close();
         let Opening { call, tuple } = &mut held.opening;
         let age = u64::from(micros().wrapping_sub(held.since)) * 1000;
         call.header.time = now().wrapping_sub(age);

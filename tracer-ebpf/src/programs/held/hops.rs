@@ -193,7 +193,7 @@ pub fn on_handshake(ctx: &TcContext, place: Place, id: u64) -> Step {
     hold().unwrap_or(Step::to(Next::MeasureAndFollow))
 }
 
-/// Takes any datagram, and holds it if it is DNS. NAT may have given it any port.
+/// Takes a datagram that looks like DNS. NAT may have given it any port.
 #[inline(never)]
 pub fn on_datagram(ctx: &TcContext, place: Place, id: u64) -> Step {
     let hold = || {

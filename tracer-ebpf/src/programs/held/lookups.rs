@@ -17,7 +17,7 @@ use super::{
     hops::{Owner, Seen},
     slots::Slot,
 };
-use crate::maps::{epoch, in_place};
+use crate::maps::{Epoch, copied, epoch, in_place};
 
 /// A flow's entries in the index: for the client's port before and after NAT, and for each query's key.
 const PORT: usize = 0;
@@ -31,6 +31,9 @@ const RETRIED_WITHIN: u8 = 20;
 /// The queries whose next copies must be followed in full. Each is a tag, and a time in its last byte.
 #[map]
 static RETRIES: Array<u32> = Array::with_max_entries(1 << MARK_BITS, 0);
+/// The epoch in which a held query last went unanswered. It spares most queries a look at [`RETRIES`].
+#[map]
+static LAST_SILENCE: Array<Epoch> = Array::with_max_entries(1, 0);
 
 /// A query, by its id and a hash of its sender.
 #[derive(Clone, Copy)]
@@ -73,6 +76,7 @@ pub fn note_followed(client: End, id: u16) {
 pub fn note_unanswered(client: End, trail: &Trail) {
     if trail.hops != 0 {
         Query::new(client.address, trail.dns_id).mark();
+        in_place(LAST_SILENCE.get_ptr_mut(0)).into_iter().for_each(|last| *last = epoch());
     }
 }
 
@@ -124,7 +128,9 @@ pub fn owner_of_query(seen: &mut Seen<'_>, id: u16) -> Option<Owner> {
         return Some((slot, trail));
     }
     let socket = seen.socket();
-    let is_retry = Query::new(client.address, id).is_marked()
+    let silence_ago = copied(LAST_SILENCE.get_ptr(0)).map_or(0, |last| epoch().wrapping_sub(last));
+    let is_retry = (silence_ago >> 2 <= RETRIED_WITHIN.into()
+        && Query::new(client.address, id).is_marked())
         || (calls::waiting(socket).is_none() && Query::new(client.hash(), id).is_marked());
     let (slot, trail) = match by_client(client) {
         // A new socket has the port of one that is gone.

@@ -75,7 +75,11 @@ impl Slot {
     #[inline(always)]
     pub fn index(&mut self, role: usize, hash: u32) -> Option<()> {
         let own = self.flow.entries.get_mut(role).filter(|own| **own == 0)?;
-        lock::take(index_entry(hash)?, index_value(self.number, role))
+        let entry = index_entry(hash)?;
+        if *entry != 0 && *entry % HELD_FLOWS != self.number {
+            free_if_over(*entry % HELD_FLOWS);
+        }
+        lock::take(entry, index_value(self.number, role))
             .then(|| *own = (hash & (INDEX_ENTRIES - 1)) as u16 + 1)
     }
 
@@ -113,15 +117,21 @@ impl Slot {
         }
     }
 
-    /// Takes it for a new flow, if its last is over or can be counted now.
+    /// Frees it if its flow is over or can be counted now, and returns whether it did.
     #[inline(always)]
-    fn take(&mut self) -> bool {
+    fn free_if_over(&mut self) -> bool {
         let is_over = match self.flow.stage {
             stage::FREE | stage::CLOSED => true,
             _ => self.flow.is_dns != 0 && self.is_complete() && counts::count(self.flow),
         };
+        is_over.then(|| self.free()).is_some()
+    }
+
+    /// Takes it for a new flow, if it can be freed.
+    #[inline(always)]
+    fn take(&mut self) -> bool {
+        let is_over = self.free_if_over();
         if is_over {
-            self.free();
             let flow = &mut *self.flow;
             (flow.trails[0].hops, flow.trails[0].requests) = (0, 0);
             (flow.trails[1].hops, flow.trails[1].requests) = (0, 0);
@@ -130,6 +140,11 @@ impl Slot {
         }
         is_over
     }
+}
+
+#[inline(never)]
+fn free_if_over(number: u32) {
+    Slot::at(number).and_then(|mut slot| slot.locked(Slot::free_if_over));
 }
 
 /// Returns the number of a slot that now holds a new flow, or one past the table's end. `step` gets a

@@ -30,6 +30,21 @@ pub struct Histogram {
     pub buckets: Vec<Bucket>,
 }
 
+/// Adding many at once is far quicker than adding each.
+impl FromIterator<Duration> for Histogram {
+    fn from_iter<I: IntoIterator<Item = Duration>>(durations: I) -> Self {
+        const PER_SHIFT: usize = 2 << PRECISION_BITS;
+        let mut buckets = [Bucket { count: 0, sum_ns: 0 }; PER_SHIFT * u64::BITS as usize];
+        for sum_ns in durations.into_iter().map(|duration| duration.as_nanos() as u64) {
+            let (shift, rest) = Bucket { count: 1, sum_ns }.index();
+            let bucket = &mut buckets[shift as usize * PER_SHIFT + rest as usize];
+            *bucket =
+                Bucket { count: bucket.count + 1, sum_ns: bucket.sum_ns.saturating_add(sum_ns) };
+        }
+        Self { buckets: buckets.into_iter().filter(|bucket| bucket.count > 0).collect() }
+    }
+}
+
 impl Histogram {
     pub fn add(&mut self, duration: Duration) {
         self.add_bucket(Bucket { count: 1, sum_ns: duration.as_nanos() as u64 });
@@ -95,6 +110,7 @@ mod tests {
             }
             let [mut whole, other] = halves;
             whole.merge(&other);
+            prop_assert_eq!(&whole, &times.iter().copied().map(Duration::from_nanos).collect());
             times.sort_unstable();
             let exact = times[(times.len() * percent as usize).div_ceil(100) - 1];
             let found = whole.percentile(percent).unwrap().as_nanos() as u64;

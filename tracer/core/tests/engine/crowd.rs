@@ -2,6 +2,7 @@
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use tracer_core::model::{
+    cause::Cause,
     net::Time,
     packet::{Dns, Kind, ResponseCode},
     report::{Status, Verdict},
@@ -12,9 +13,14 @@ use crate::node::{BACKEND, Node, VIP};
 const QUERY: Kind = Kind::Datagram(Some(Dns::Query { id: 7 }));
 const RESPONSE: Kind = Kind::Datagram(Some(Dns::Response { id: 7, code: ResponseCode::NO_ERROR }));
 
+/// A lookup that is forgotten early stays a lost one, where later ones would show its resolver to be down.
 fn counts(verdict: Verdict) -> impl PartialEq + std::fmt::Debug {
-    let findings =
-        Vec::from_iter(verdict.findings.iter().map(|it| (it.cause, it.count, it.retried)));
+    let findings = Vec::from_iter(
+        verdict
+            .findings
+            .iter()
+            .map(|it| (it.cause, it.retried, (it.cause != Cause::DnsFailure).then_some(it.count))),
+    );
     let targets = Vec::from_iter(verdict.targets.iter().map(|it| (it.dst, it.flows, it.delivered)));
     (verdict.status, verdict.flows, verdict.failed, verdict.retried.flows, findings, targets)
 }

@@ -46,13 +46,41 @@ impl Stored<selector::Selector> for Selector {
     }
 }
 
+/// A Service that takes its stored form only while it is written or read. A copy of them all would double
+/// what a large cluster takes.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[serde(into = "Service", from = "Service")]
+pub struct OneOfMany(Arc<service::Service>);
+
+impl From<OneOfMany> for Service {
+    fn from(one: OneOfMany) -> Self {
+        Stored::store(&*one.0)
+    }
+}
+
+impl From<Service> for OneOfMany {
+    fn from(service: Service) -> Self {
+        Self(service.load())
+    }
+}
+
+impl Stored<Arc<service::Service>> for OneOfMany {
+    fn store(service: &Arc<service::Service>) -> Self {
+        Self(service.clone())
+    }
+
+    fn load(self) -> Arc<service::Service> {
+        self.0
+    }
+}
+
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
 stored! { cluster:
     struct ClusterState {
-        services: Option<Vec<Service>>,
+        services: Option<Vec<OneOfMany>>,
         pods: Option<Vec<Pod>>,
         nodes: Option<Vec<Node>>,
         policies: Option<Vec<Policy>>,
