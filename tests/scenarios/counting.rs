@@ -130,7 +130,7 @@ fn each_failure_among_held_flows_has_its_cause_and_its_process() {
     ];
     let lab = Lab::new();
     lab.web2.set("ipv4/icmp_ratemask=0");
-    for (vip, how, place, rule, cause) in cases {
+    for ((vip, how, place, rule, cause), port) in cases.into_iter().zip((10_000..).step_by(1024)) {
         let place: &Namespace = match place {
             "n1" => &lab.n1,
             "web2" => &lab.web2,
@@ -147,18 +147,20 @@ fn each_failure_among_held_flows_has_its_cause_and_its_process() {
         let mut calls = lab.call(
             &lab.client,
             &vip.v4(),
-            &format!("--rush {RUSH} --wait 30000 --patience 100 {how}"),
+            &format!("--rush {RUSH} --wait 30000 --patience 100 --port {port} {how}"),
         );
-        let failed: u64 = calls.results()[0].1.trim_start_matches("error: ").parse().unwrap_or(0);
-        let run = monitor.wait_until(rule, |run| {
-            run.verdict["flows"] == RUSH && run.verdict["failed"] == failed
+        // A slow machine's client may give up on more, which are then answered or reset all the same.
+        assert!(calls.results()[0].1.starts_with("error"), "{rule}");
+        let failed = (port..port + RUSH).filter(|port| port % 64 == 0).count() as u64;
+        monitor.wait_until(rule, |run| {
+            run.verdict["flows"] == RUSH && count_of(run, cause, vip) == failed
         });
-        assert!(
-            failed < 3 || count_of(&run, cause, vip) == failed,
-            "{rule}: {failed} failed\n{run}"
-        );
         let run = monitor.stop();
-        assert!(run.flows.values().all(|flow| flow["process"]["name"] == "lab-client"), "{run}");
+        let processes = Vec::from_iter(run.flows.values().map(|flow| &flow["process"]["name"]));
+        assert!(
+            !processes.is_empty() && processes.iter().all(|name| *name == "lab-client"),
+            "{run}"
+        );
         iptables("-D");
     }
 }
@@ -219,11 +221,11 @@ fn a_scan_is_one_finding_and_hides_no_other() {
     );
     assert_eq!(
         findings,
-        [("vip_not_translated", 3), ("no_such_port", 3), ("no_such_port", ADDRESSES.into())],
+        [("vip_not_translated", 3), ("no_such_port", ADDRESSES.into()), ("no_such_port", 3)],
         "{run}"
     );
     assert!(
-        run.findings()[2]["summary"].as_str().unwrap().starts_with("shop/client tried"),
+        run.findings()[1]["summary"].as_str().unwrap().starts_with("shop/client tried"),
         "{run}"
     );
     assert!(run.verdict.to_string().len() < 64_000 && run.verdict["lost"] == 0, "{run}");

@@ -50,7 +50,7 @@ struct Options {
     /// Milliseconds to wait for an answer, or to stay after sending
     #[arg(long, default_value_t = 6000)]
     wait: u16,
-    /// Send from this port
+    /// Send from this port, and in a rush from those after it
     #[arg(long)]
     port: Option<u16>,
     /// Send each datagram with a control message
@@ -68,7 +68,8 @@ impl Options {
         message
     }
 
-    fn socket(&self, address: SocketAddr, kind: Type) -> Result<Socket> {
+    /// `number` is that of the socket in a rush.
+    fn socket(&self, address: SocketAddr, kind: Type, number: u32) -> Result<Socket> {
         let socket = Socket::new(Domain::for_address(address), kind, None)?;
         if let Some(port) = self.port {
             let any: IpAddr = if address.is_ipv4() {
@@ -77,7 +78,7 @@ impl Options {
                 Ipv6Addr::UNSPECIFIED.into()
             };
             socket.set_reuse_address(true)?;
-            socket.bind(&SocketAddr::new(any, port).into())?;
+            socket.bind(&SocketAddr::new(any, port + number as u16).into())?;
         }
         Ok(socket)
     }
@@ -112,9 +113,12 @@ fn main() {
 
 fn rush(address: SocketAddr, sockets: u32, options: &Options) {
     let patience = Duration::from_millis(options.patience.unwrap_or(options.wait).into());
-    let call = || -> Result<()> {
-        let socket = options
-            .socket(address, if options.dns.is_some() { Type::DGRAM } else { Type::STREAM })?;
+    let call = |number| -> Result<()> {
+        let socket = options.socket(
+            address,
+            if options.dns.is_some() { Type::DGRAM } else { Type::STREAM },
+            number,
+        )?;
         socket.set_read_timeout(Some(patience))?;
         let Some(name) = &options.dns else {
             socket.set_linger(options.reset.then_some(Duration::ZERO))?;
@@ -138,14 +142,15 @@ fn rush(address: SocketAddr, sockets: u32, options: &Options) {
     let began = Instant::now();
     // A rush that takes longer than this is cut short, and its other sockets count as failed.
     let longest = 4 * options.wait();
-    match (0..sockets).filter(|_| began.elapsed() > longest || call().is_err()).count() {
+    match (0..sockets).filter(|number| began.elapsed() > longest || call(*number).is_err()).count()
+    {
         0 => println!("0 answered"),
         failed => println!("0 error: {failed}"),
     }
 }
 
 fn tcp(address: SocketAddr, options: &Options) -> Result<()> {
-    let socket = options.socket(address, Type::STREAM)?;
+    let socket = options.socket(address, Type::STREAM, 0)?;
     socket.set_linger(options.reset.then_some(Duration::ZERO))?;
     socket.connect_timeout(&address.into(), options.wait())?;
     let mut stream = TcpStream::from(socket);
@@ -174,7 +179,7 @@ fn tcp(address: SocketAddr, options: &Options) -> Result<()> {
 }
 
 fn udp(address: SocketAddr, options: &Options) -> Result<()> {
-    let socket = UdpSocket::from(options.socket(address, Type::DGRAM)?);
+    let socket = UdpSocket::from(options.socket(address, Type::DGRAM, 0)?);
     if !options.unconnected {
         socket.connect(address)?;
     }

@@ -5,6 +5,7 @@ use super::{
     case::{Loss, OrSkip, require},
     cilium,
     filtering::suspects,
+    has_foreign_backend,
 };
 use crate::{
     facts::{
@@ -55,8 +56,11 @@ pub fn stale_conntrack(case: &Case<'_>) -> RuleResult {
     require(match (backend, in_rules) {
         (None, _) => case.request.is_some_and(|request| request.exit().is_some()),
         (Some(_), Some(false)) => fresh.is_some() || long_lived,
-        // A leftover rule may still name the old backend. If that backend never answered, the rules
-        // themselves are wrong.
+        // A leftover rule may still name the old backend. If that backend never answered, or was never
+        // the Service's while this flow lasted, the rules themselves are wrong.
+        (Some(_), Some(true)) if has_foreign_backend(flow, case.world) && !flow.has_old_entry() => {
+            false
+        }
         (Some(_), Some(true)) => {
             unlisted && fresh.is_some() && (flow.replied_before || flow.last_answer().is_some())
         }

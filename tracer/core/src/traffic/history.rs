@@ -78,10 +78,10 @@ impl TrafficHistory {
         (from >= time || (is_lossy && from + JUST_BEFORE >= time)).then_some(size)
     }
 
-    pub fn note_answer(&mut self, kind: QueryKind, lookup: &Lookup) {
+    pub fn note_answer(&mut self, kind: QueryKind, time: Time) {
         let results = self.queries.entry(kind);
         results.answered = results.answered.saturating_add(1);
-        results.last_answer = results.last_answer.max(lookup.answer.map_or(Time(0), |(at, _)| at));
+        results.last_answer = results.last_answer.max(time);
     }
 
     pub fn note_silence(&mut self, kind: QueryKind) {

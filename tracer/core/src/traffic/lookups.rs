@@ -54,7 +54,10 @@ impl Intake {
             queries += u64::from(counted.sends - before.sends);
             if counted.is_answered && !before.is_answered {
                 self.open_lookups.remove(&open);
-                world.history.traffic.note_answer(kind, &lookup);
+                world
+                    .history
+                    .traffic
+                    .note_answer(kind, lookup.answer.map_or(lookup.sent, |(at, _)| at));
                 has_loss |= !has_drop && lookup.was_lost();
             } else if counted.is_overdue && !before.is_overdue {
                 world.history.traffic.note_silence(kind);
@@ -87,9 +90,14 @@ impl Intake {
         flow: &Flow,
         repeated: &RepeatedLookups,
         is_answered: bool,
-        world: &World,
+        world: &mut World,
         to: &mut TrafficTally,
     ) {
+        // They show that the resolver still answers, so that a lone silence is taken for a loss.
+        for at in (0..flow.lookups.len()).filter(|_| is_answered) {
+            world.history.traffic.note_answer(flow.query_kind(at), world.now);
+            world.history.resolvers.extend_to(flow.destination().ip(), world.now);
+        }
         let (count, mut new) = (repeated.delays.count(), Sums::default());
         new.lookups = match is_answered {
             _ if !flow.interest.counts() => return,
