@@ -21,7 +21,7 @@ use crate::{
 };
 
 const DELAY: Duration = Duration::from_secs(5);
-const MAX_QUEUED: usize = 12_288;
+const MAX_QUEUED: usize = 8000;
 /// In each period, this many failures and one other flow are kept for each address, kind of client
 /// and cause.
 const FAILURES: u32 = 10;

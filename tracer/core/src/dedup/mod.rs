@@ -90,7 +90,8 @@ pub struct Deduplicator {
     by_tuple: HashMap<Tuple, PacketKey>,
     /// An empty buffer, kept so that its allocation can be reused.
     spare: Vec<Observation>,
-    examples: HashMap<Signature, usize>,
+    /// Each signature that has come lately, and the place in `repeats` of its example if it has one.
+    examples: HashMap<Signature, Option<usize>>,
     repeats: Vec<Repeats>,
     /// How much of [`BURST`] is used up.
     burst_used: u32,
@@ -116,6 +117,7 @@ impl Deduplicator {
     /// An empty count follows the example, so that the engine keeps it for the counts to come.
     fn pass_example(&mut self, key: PacketKey, steps: Vec<Observation>) {
         let mut at = Time(0);
+        self.passed_syns.insert(key, ());
         for step in &steps {
             let Observation::Packet(hop) = step else { continue };
             at = hop.time;
@@ -355,8 +357,8 @@ impl Deduplicator {
         }
         if let Some(duration) = held.duration().filter(|_| may_count) {
             let (signature, at) = (held.signature(), held.began);
-            match self.examples.get(&signature) {
-                Some(example) if self.burst_used >= BURST => {
+            match self.examples.get_mut(&signature) {
+                Some(Some(example)) => {
                     self.repeats[*example].at = at;
                     self.repeats[*example].durations_ns.push(duration);
                     self.keep_counted(key, held.connection());
@@ -364,11 +366,13 @@ impl Deduplicator {
                     self.spare = held.steps;
                     return;
                 }
-                Some(_) => self.burst_used += 1,
-                None => {
-                    self.examples.insert(signature, self.repeats.len());
+                Some(example) if self.burst_used >= BURST => {
+                    *example = Some(self.repeats.len());
                     self.repeats.push(Repeats { like: key, at, durations_ns: Vec::new() });
+                    return self.pass_example(key, held.steps);
                 }
+                Some(None) => self.burst_used += 1,
+                None => drop(self.examples.insert(signature, None)),
             }
         }
         self.passed_syns.insert(key, ());

@@ -66,6 +66,8 @@ pub struct Engine {
     /// When a monitor last trimmed its indexes, and when it last forgot a flow early.
     trimmed: Time,
     shed_at: Option<Time>,
+    /// The fewest live flows that there have been since it last looked for some to forget.
+    left_live: usize,
     concluded: u64,
     outputs: VecDeque<Output>,
     /// The flows that crossed this node's edge, if other recordings are to be joined with this one.
@@ -291,16 +293,19 @@ impl Engine {
         for id in self.flows.overdue_calls(&self.world) {
             self.states.schedule(id, time);
         }
-        self.thaw();
-        for id in self.states.take_due(time) {
-            match self.states.get(id).and_then(|state| state.expires_at) {
-                Some(expiry) if expiry <= time => self.retire(id),
-                Some(expiry) => self.states.schedule(id, expiry),
-                None => self.review(id),
+        let mut has_more = true;
+        while has_more {
+            has_more = self.thaw();
+            for id in self.states.take_due(time) {
+                match self.states.get(id).and_then(|state| state.expires_at) {
+                    Some(expiry) if expiry <= time => self.retire(id),
+                    Some(expiry) => self.states.schedule(id, expiry),
+                    None => self.review(id),
+                }
             }
-        }
-        if self.world.mode.is_monitor() {
-            self.shed();
+            if self.world.mode.is_monitor() {
+                self.shed();
+            }
         }
         self.forget_old_state();
         if self.totals.is_status_due(time)

@@ -7,17 +7,22 @@ use itertools::Itertools;
 
 use super::{Engine, flow_state::FlowState};
 use crate::{
-    flows::{Direction, EXAMPLE_LIFETIME, Flow, NoRoom},
+    flows::{Direction, Flow, NoRoom},
     model::{
         net::{FlowId, Time},
         report::Outcome,
     },
 };
 
-/// The number of live flows above which some that have their outcome are forgotten.
-const MOST_LIVE: usize = 2048;
-/// The number above which flows are forgotten whatever they wait for.
+/// The most live flows that are kept: of any worth, unless they wait for something, and if they tell
+/// nothing new.
 const MOST_WAITING: usize = 5120;
+const MOST_LIVE: usize = 2048;
+const MOST_SPENT: usize = 640;
+/// The number of flows that are thawed at once, and that may come before some are forgotten again.
+const STEP: usize = 384;
+/// The time after its last packet in which an example may still get counts.
+const COUNTS_COME_WITHIN: Duration = Duration::from_millis(1500);
 /// The number of failures with one cause and address from which one more tells nothing new.
 const COMMON: usize = 64;
 const TRIM_EVERY: Duration = Duration::from_millis(100);
@@ -44,7 +49,7 @@ impl Worth {
             [Direction::Request, Direction::Reply].iter().any(|it| flow.stall(*it).is_some());
         match &state.judgement {
             _ if flow.probe.is_some() => Self::Probe,
-            _ if state.repeats.is_example && now - flow.last_seen < 2 * EXAMPLE_LIFETIME => {
+            _ if state.repeats.is_example && now - flow.last_seen < COUNTS_COME_WITHIN => {
                 Self::Example
             }
             None => Self::Waiting,
@@ -76,13 +81,15 @@ impl Engine {
         true
     }
 
-    /// Has the frozen flows reviewed that are due, or that something has happened to.
-    pub(super) fn thaw(&mut self) {
-        for id in self.flows.thaw_due(MOST_WAITING - MOST_LIVE / 2, &self.world) {
-            if self.flows.get(id).is_some() {
-                self.states.schedule(id, self.world.now);
-            }
+    /// Has the frozen flows reviewed that something has happened to, and some of those that are due.
+    /// Returns whether more may be due.
+    pub(super) fn thaw(&mut self) -> bool {
+        let most = (self.flows.count() + STEP).min(MOST_WAITING - STEP);
+        let thawed = self.flows.thaw_due(most, &self.world);
+        for id in thawed.iter().filter(|id| self.flows.get(**id).is_some()) {
+            self.states.schedule(*id, self.world.now);
         }
+        thawed.len() >= STEP
     }
 
     pub(super) fn shed(&mut self) {
@@ -92,14 +99,20 @@ impl Engine {
             self.flows.trim();
             self.world.history.trim();
         }
-        if count <= MOST_LIVE {
+        self.left_live = self.left_live.min(count);
+        if count <= self.left_live.max(MOST_SPENT) + STEP {
             return;
         }
         let spare = self.by_worth().into_iter().enumerate().take_while(|(gone, (worth, _))| {
-            let left = count - gone;
-            if *worth < Worth::Waiting { left > MOST_LIVE * 3 / 4 } else { left > MOST_WAITING }
+            count - gone
+                > match worth {
+                    Worth::Spent | Worth::CommonFailure => MOST_SPENT,
+                    Worth::Working | Worth::RareFailure => MOST_LIVE,
+                    Worth::Waiting | Worth::Example | Worth::Probe => MOST_WAITING,
+                }
         });
         spare.for_each(|(_, (_, id))| self.forget(id));
+        self.left_live = self.flows.count();
     }
 
     /// The live flows. Of those that are worth the same, the one that has been idle the longest is first.
@@ -131,7 +144,7 @@ impl Engine {
     /// Counts flows whose example is unknown, if that may have been forgotten. Otherwise the filter has
     /// left it out, and them too.
     pub(super) fn count_without_example(&mut self, flows: usize) {
-        if self.shed_at.is_some_and(|time| self.world.now - time < 2 * EXAMPLE_LIFETIME) {
+        if self.shed_at.is_some_and(|time| self.world.now - time < COUNTS_COME_WITHIN) {
             self.totals.add_unjudged(flows as u64, self.world.now);
         }
     }

@@ -105,7 +105,11 @@ impl Flows {
             Kind::Datagram(_) if hop.is_later_fragment() => self.by_alias(packet.tuple),
             // A probe's new socket may have been given the port of an older flow.
             Kind::Datagram(_) if self.unsent_flow_of_socket(hop).is_some() => self.open(hop, world),
-            Kind::Datagram(_) if self.is_from_new_socket(hop, world) => self.open(hop, world),
+            Kind::Datagram(_) if self.is_from_new_socket(hop, world) => {
+                let (id, direction) = self.open(hop, world)?;
+                self.get_mut(id)?.reuses_entry = true;
+                Some((id, direction))
+            }
             Kind::Datagram(_) => (self.by_alias(packet.tuple))
                 .or_else(|| self.resume_connection(packet.tuple, time, world))
                 .or_else(|| self.by_client_port(hop, world))
@@ -175,10 +179,9 @@ impl Flows {
     fn is_from_new_socket(&self, hop: &Hop, world: &World) -> bool {
         let flow = self.by_tuple.get(&hop.tuple()).and_then(|id| self.get(*id));
         flow.zip(hop.seen.socket).is_some_and(|(flow, socket)| {
-            let is_answered = flow.lookups.last().is_some_and(|lookup| lookup.answer.is_some());
             flow.socket().is_some_and(|own| own != socket)
                 && flow.wire == Some(hop.tuple())
-                && (is_answered || self.is_crowded(world))
+                && (!flow.lookups.is_empty() || self.is_crowded(world))
         })
     }
 

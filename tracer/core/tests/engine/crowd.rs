@@ -2,7 +2,6 @@
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use tracer_core::model::{
-    cause::Cause,
     net::Time,
     packet::{Dns, Kind, ResponseCode},
     report::{Status, Verdict},
@@ -13,21 +12,18 @@ use crate::node::{BACKEND, Node, VIP};
 const QUERY: Kind = Kind::Datagram(Some(Dns::Query { id: 7 }));
 const RESPONSE: Kind = Kind::Datagram(Some(Dns::Response { id: 7, code: ResponseCode::NO_ERROR }));
 
-/// A lookup that is forgotten early stays a lost one, where later ones would show its resolver to be down.
 fn counts(verdict: Verdict) -> impl PartialEq + std::fmt::Debug {
-    let findings = Vec::from_iter(
-        verdict
-            .findings
-            .iter()
-            .map(|it| (it.cause, it.retried, (it.cause != Cause::DnsFailure).then_some(it.count))),
-    );
+    let findings =
+        Vec::from_iter(verdict.findings.iter().map(|it| (it.cause, it.retried, it.count)));
     let targets = Vec::from_iter(verdict.targets.iter().map(|it| (it.dst, it.flows, it.delivered)));
     (verdict.status, verdict.flows, verdict.failed, verdict.retried.flows, findings, targets)
 }
 
 /// Each round begins 500 flows, answers or repeats some of an earlier round's, and lasts 250 ms.
 fn play(mut node: Node, fates: &[u8]) -> Verdict {
-    let fate_of = |port: u16| fates[usize::from(port) % fates.len()];
+    // No lookup stays unanswered, since only later ones would tell a lost one from an ignored one.
+    let fate_of =
+        |port: u16| fates[usize::from(port) % fates.len()] % [6, 3][usize::from(port % 2)];
     let kinds = |port: u16| {
         if port.is_multiple_of(2) { (Kind::Syn, Kind::SynAck) } else { (QUERY, RESPONSE) }
     };
@@ -45,8 +41,7 @@ fn play(mut node: Node, fates: &[u8]) -> Verdict {
         ports(round, 2)
             .filter(|port| fate_of(*port) == 2)
             .for_each(|port| node.reply(kinds(port).1, port));
-        for port in ports(round, 4).filter(|port| matches!(fate_of(*port), 3 | 4) && port % 2 == 0)
-        {
+        for port in ports(round, 4).filter(|port| matches!(fate_of(*port), 3 | 4)) {
             node.request(Kind::Syn, port, Some(BACKEND));
             (fate_of(port) == 3).then(|| node.reply(Kind::SynAck, port));
         }
