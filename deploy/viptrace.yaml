@@ -212,6 +212,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
+            limits: {}
             requests:
               cpu: 20m
               memory: 128Mi

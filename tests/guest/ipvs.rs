@@ -34,6 +34,7 @@ fn healthy_then_a_missing_service_an_empty_one_and_a_stale_server() {
     );
     run.expect_end("healthy", 0);
     run.expect_clean_audit("IPVS");
+    lab.expect_counted_in_kernel(&lab.n1, &lab.client, &[WEB, DNS]);
 
     // No probe goes to these UDP ports.
     lab.n1.sh(

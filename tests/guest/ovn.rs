@@ -141,6 +141,7 @@ fn the_incident_a_switch_lacks_the_api_load_balancer() {
     }
     let run = trace.stays_quiet(6, "delivered");
     run.expect_end("healthy", 0);
+    lab.expect_counted_in_kernel(&ovn.node, &ovn.good, &[API]);
     let is_whole = |flow: &serde_json::Value| {
         let (hops, exit) = (
             flow["hops"].as_array().unwrap(),

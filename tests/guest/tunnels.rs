@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use lab::{API, Backend, Lab, Namespace, Run, WEB};
+use lab::{API, Backend, DNS, Lab, Namespace, Run, WEB};
 
 /// Runs `script` on both nodes, with `$n` the node's number and `$p` its peer's, and then routes
 /// the peer's pods by the device `tun` that it made.
@@ -35,6 +35,8 @@ fn is_followed(lab: &Lab, wrapper: Option<&str>, outer: &str) {
             "{flow}"
         );
     }
+
+    lab.expect_counted_in_kernel(&lab.n1, &lab.client, &[WEB, DNS]);
 
     let joined = |cause: &str| {
         let [mut here, there] = [&lab.n1, &lab.n2].map(|node| lab.trace(node));
@@ -91,6 +93,7 @@ fn ipip_as_calico_has_it() {
     let _calls = lab.call(&lab.client, &WEB.v4(), "").answered();
     let run = trace.stays_quiet(1, "delivered");
     assert!(run.lines[1].contains("tunl0") && run.lines[1].contains("ipip"), "{run}");
+    lab.expect_counted_in_kernel(&lab.n1, &lab.client, &[WEB, DNS]);
     lab.n1.ip("route del 10.244.2.0/24");
     lab.n1.ip("route add 10.244.3.0/24 via 192.168.50.13 dev tunl0 onlink");
     lab.list_third_node();
@@ -156,6 +159,7 @@ fn netkit_pods() {
     );
     lab.list_pod(&Backend::at(2, 9));
     lab.run(&lab.n2, "check --from shop/pod-2-9").expect_end("healthy", 0);
+    lab.expect_counted_in_kernel(&lab.n2, &pod, &[WEB, DNS]);
     lab.edit(API, |api| api.missing_on = vec!["n2"]);
     let run = lab.trace(&lab.n2).finds(
         lab.call(&pod, &API.both(), ""),

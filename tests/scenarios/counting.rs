@@ -63,9 +63,7 @@ fn most_flows_never_reach_the_daemon_and_all_are_counted_on_both_nodes() {
         targets.filter_map(|it| it["delivered"].as_u64()).sum::<u64>() == connections
     });
     for monitor in [sender, receiver] {
-        // Each flow that is followed in full has at least four packets reported.
-        let reported = monitor.log().matches("reported packet").count() as u64;
-        assert!(reported < 2 * all, "{reported} packets for {all} flows");
+        monitor.expect_few_packets(all);
         let run = monitor.stop();
         assert_eq!((&run.verdict["failed"], &run.verdict["lost"]), (&0.into(), &0.into()), "{run}");
         run.expect_end("healthy", 0);
@@ -125,6 +123,7 @@ fn each_failure_among_held_flows_has_its_cause_and_its_process() {
         (WEB, "", "web2", "INPUT -p tcp -j REJECT --reject-with tcp-reset", "backend_refused"),
         (WEB, "", "web2", "INPUT -p tcp -j DROP", "no_reply"),
         (WEB, "", "client", "OUTPUT -p tcp -j DROP", "firewall_drop"),
+        (WEB, "", "client", "OUTPUT -t nat -p tcp -j REDIRECT --to-ports 15001", "proxy_refused"),
         (DNS, LOOK_UP, "n1", "FORWARD -p udp --dport 53 -j DROP", "firewall_drop"),
         (DNS, LOOK_UP, "web2", "INPUT -p udp -j REJECT", "backend_refused"),
     ];

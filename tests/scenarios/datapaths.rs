@@ -21,6 +21,7 @@ fn a_socket_load_balancer_still_shows_the_vip_and_its_backend() {
     let probed = lab.run(&lab.n1, "check --to shop/web");
     assert_eq!(probed.flows[&1]["backend"], "10.244.2.3:8080");
     probed.expect_end("healthy", 0);
+    lab.expect_counted_in_kernel(&lab.n1, &lab.client, &[WEB]);
 }
 
 #[test]
@@ -55,6 +56,7 @@ fn redirects_skip_hops_and_are_healthy() {
     lab::wait_for("3 s of datagrams", || lab.web1.udp.served() >= 30);
     let run = trace.stays_quiet(4, "delivered");
     assert!(programs.iter().all(|program| program.matched() >= 4));
+    lab.expect_counted_in_kernel(&lab.n2, &lab.caller, &[LOCAL]);
     assert!(
         run.flows
             .values()

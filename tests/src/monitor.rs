@@ -11,7 +11,9 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use crate::{Lab, Namespace, Node, Process, Run, machine::patience, namespace::holds_soon};
+use crate::{
+    DNS, Lab, Namespace, Node, Process, Run, Vip, machine::patience, namespace::holds_soon,
+};
 
 pub struct Monitor<'a> {
     pub process: Process,
@@ -40,6 +42,21 @@ pub fn request(mut stream: TcpStream, request: &str) -> (u16, String) {
 }
 
 impl Lab {
+    /// Checks that a monitor counts a rush to each Service exactly, and mostly in the kernel.
+    #[track_caller]
+    pub fn expect_counted_in_kernel(&self, node: &Node, from: &Namespace, services: &[Vip]) {
+        const RUSH: u64 = 200;
+        let monitor = self.monitor(node, "--no-probe --no-audit --window 20m -vv");
+        let all = RUSH * services.len() as u64;
+        for vip in services {
+            let how = if vip.0 == DNS.0 { "--dns example.test" } else { "" };
+            self.call(from, &vip.v4(), &format!("--rush {RUSH} --wait 30000 {how}")).answered();
+        }
+        let run = monitor.wait_until("them all", |run| run.verdict["flows"] == all);
+        assert!(run.status() == "healthy" && run.verdict["failed"] == 0, "{run}");
+        monitor.expect_few_packets(all);
+    }
+
     #[track_caller]
     pub fn monitor<'a>(&self, node: &'a Node, arguments: &str) -> Monitor<'a> {
         Monitor::start(
@@ -132,6 +149,14 @@ impl<'a> Monitor<'a> {
         let output = fs::read_to_string(&self.files[0]).expect("its output");
         let lines = output.lines().flat_map(serde_json::from_str::<Value>);
         lines.filter(|line| line["change"] == "raised").collect()
+    }
+
+    /// Checks, by the log of `-vv`, that most of so many flows were not followed in full. One that is has
+    /// at least four packets reported.
+    #[track_caller]
+    pub fn expect_few_packets(&self, flows: u64) {
+        let reported = self.log().matches("reported packet").count() as u64;
+        assert!(reported < 2 * flows, "{reported} packets for {flows} flows");
     }
 
     pub fn resources(&self) -> Resources {

@@ -59,7 +59,7 @@ fn handshake(ctx: &SockOpsContext) -> Option<()> {
     let key_of_syn = || key::segment(member!(socket(), tcp_write_seq));
     match held::is_on().then(|| held::calls::waiting(cookie)).flatten() {
         Some(call) if hook == hook::OPENED => {
-            call.key = key_of_syn();
+            call.set_key(key_of_syn());
             tuple_of(ctx, &mut call.opening.tuple);
             return None;
         }

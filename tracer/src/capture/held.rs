@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    io::ErrorKind,
     time::{Duration, Instant},
 };
 
@@ -9,7 +10,7 @@ use anyhow::{Context, Result};
 use aya::{
     Ebpf,
     maps::{Array, MapData, PerCpuArray, RingBuf},
-    programs::{SchedClassifier, TestRun, TestRunOptions},
+    programs::{ProgramError, SchedClassifier, TestRun, TestRunOptions},
 };
 use itertools::Itertools;
 use tracer_core::model::{
@@ -64,12 +65,19 @@ impl Sweeper {
         let order: SweepBytes = transmute!(order);
         self.orders.set(0, order, 0)?;
         let repeat = HELD_FLOWS.max(HELD_CALLS);
-        self.program.test_run(TestRunOptions {
+        match self.program.test_run(TestRunOptions {
             data_in: Some(&FRAME),
             repeat,
             ..Default::default()
-        })?;
-        Ok(())
+        }) {
+            // Any signal cuts the runs short.
+            Err(ProgramError::SyscallError(error))
+                if error.io_error.kind() == ErrorKind::Interrupted =>
+            {
+                self.run(is_on, least_age)
+            }
+            result => Ok(result.map(drop)?),
+        }
     }
 
     pub fn note_gate_opened(&mut self) {

@@ -4,7 +4,8 @@ use aya_ebpf::{macros::map, maps::Array};
 use tracer_ebpf::{
     connection::Micros,
     held::{HELD_CALLS, Opening},
-    packet::TCP,
+    packet::{Packet, TCP},
+    parse::hidden,
     record::{Call, Header, Socket, hook},
 };
 
@@ -28,13 +29,36 @@ pub struct HeldCall {
     pub seen_in_child: u32,
     pub gate: Gate,
     /// The key of its socket's SYN, once the socket has its tuple.
-    pub key: u64,
+    key: u64,
     pub opening: Opening,
 }
 
 /// Indexed by the cookie's low bits, which are sequential.
 #[map]
 static CALLS: Array<HeldCall> = Array::with_max_entries(HELD_CALLS, 0);
+
+/// The cookies of held calls, by the key of their SYN. A packet may have lost its socket on its way.
+#[map]
+static CALL_KEYS: Array<u64> = Array::with_max_entries(HELD_CALLS, 0);
+
+#[inline(always)]
+fn cookie_at(key: u64) -> Option<&'static mut u64> {
+    in_place(CALL_KEYS.get_ptr_mut((key >> 48) as u32 & (HELD_CALLS - 1)))
+}
+
+impl HeldCall {
+    #[inline(always)]
+    pub fn set_key(&mut self, key: u64) {
+        self.key = key;
+        cookie_at(key).into_iter().for_each(|cookie| *cookie = self.opening.call.header.socket);
+    }
+}
+
+/// Returns the cookie of the socket whose call waits for the SYN with this key.
+#[inline(always)]
+pub fn sender_of_syn(key: u64) -> Option<u64> {
+    Some(*cookie_at(key)?).filter(|cookie| waiting(*cookie).is_some_and(|held| held.key == key))
+}
 
 #[inline(always)]
 fn slot(cookie: u64) -> Option<&'static mut HeldCall> {
@@ -105,6 +129,14 @@ pub fn release(cookie: u64) {
         call.header.socket = 0;
     };
     lock::with(held, |it| &mut it.lock, send);
+}
+
+/// Releases the call that waits for a packet. `socket` is the packet's own, or zero.
+#[inline(never)]
+pub fn release_for(packet: &Packet, socket: u64) {
+    if packet.can_start_flow() {
+        release(hidden(sender_of_syn(packet.key).unwrap_or(socket)));
+    }
 }
 
 /// Releases the call in one place of the table, if it has waited for this long.

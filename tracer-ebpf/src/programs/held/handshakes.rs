@@ -7,7 +7,7 @@ use aya_ebpf::programs::TcContext;
 use tracer_ebpf::{glance::SegmentGlance, held::Place, packet::TCP, segment::flag};
 
 use super::{
-    Next, Reason, Step, counts,
+    Next, Reason, Step, calls, counts,
     hops::{self, Owner, Seen},
     is_on, release,
     slots::{Slot, stage},
@@ -64,7 +64,8 @@ pub fn owner_of_opening(seen: &mut Seen<'_>, segment: &SegmentGlance) -> Option<
     let known = find(first).filter(|(slot, _)| slot.flow.numbers[CLIENT] == first);
     let Some((mut slot, _)) = known else {
         (!seen.is_reply).then_some(())?;
-        return Some((seen.begin(seen.socket(), TCP, |slot| give_number(slot, CLIENT))?, 0));
+        let socket = calls::sender_of_syn(seen.key).unwrap_or_else(|| seen.socket());
+        return Some((seen.begin(socket, TCP, |slot| give_number(slot, CLIENT))?, 0));
     };
     let is_expected = slot.flow.stage == stage::HELD
         && match slot.flow.trails[0].is_answered() {

@@ -87,9 +87,7 @@ pub fn disturb(packet: &Packet, socket: u64) {
     if !is_on() {
         return;
     }
-    if socket != 0 && packet.can_start_flow() {
-        calls::release(socket);
-    }
+    calls::release_for(packet, socket);
     if let Some(slot) = owner_plus_one(packet).checked_sub(1) {
         release(slot, Reason::Disturbed as u32);
     }
