@@ -97,9 +97,10 @@ impl Attempt<'_> {
                 && held::calls::hold(cookie, gate, self.seen_in_child, |record| self.fill(record));
         };
         earlier.seen_in_child = self.seen_in_child;
-        let is_same = self.hook == hook::SENDMSG && earlier.gate == gate;
+        let is_same = self.hook == hook::SENDMSG && earlier.is_repeated_by(gate);
         if !is_same {
             held::calls::release(cookie);
+            earlier.opening.call.header.socket = 0;
         }
         is_same
     }

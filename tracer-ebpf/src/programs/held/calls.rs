@@ -47,6 +47,13 @@ fn cookie_at(key: u64) -> Option<&'static mut u64> {
 }
 
 impl HeldCall {
+    /// Returns whether a call to this gate only sends the socket's second query.
+    #[inline(always)]
+    pub fn is_repeated_by(&self, gate: Gate) -> bool {
+        const TOGETHER: Micros = 100_000;
+        self.gate == gate && micros().wrapping_sub(self.since) < TOGETHER
+    }
+
     #[inline(always)]
     pub fn set_key(&mut self, key: u64) {
         self.key = key;

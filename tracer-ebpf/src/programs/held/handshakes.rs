@@ -87,7 +87,9 @@ pub fn on_segment(ctx: &TcContext, place: Place, id: u64) -> Step {
     let (own, other) =
         if end == CLIENT { (numbers[0], numbers[1]) } else { (numbers[1], numbers[0]) };
     let disturbed = follow.after_release(slot.number, Reason::Disturbed);
-    if !is_reset && (block(segment.ack) != block(other) || !slot.flow.trails[0].is_answered()) {
+    let has_other_ack = segment.flags & flag::ACK != 0 && block(segment.ack) != block(other);
+    let is_other_reset = is_reset && slot.flow.stage == stage::CLOSED && segment.seq != own;
+    if has_other_ack || is_other_reset || !slot.flow.trails[0].is_answered() {
         // It is another connection's, or its answer took another way. The sweep will find that.
         return follow;
     }
@@ -108,7 +110,8 @@ pub fn on_segment(ctx: &TcContext, place: Place, id: u64) -> Step {
         if id != request && id != reply {
             return disturbed;
         }
-        flow.stage = stage::CLOSED;
+        // Its later hops are known by its number.
+        (flow.numbers[end], flow.stage) = (segment.seq, stage::CLOSED);
     } else if block(segment.seq.wrapping_add(len).wrapping_add(1)) != block(own) {
         return follow.after_release(slot.number, Reason::Ended);
     } else if len != 0 && flow.is_measured == 0 {

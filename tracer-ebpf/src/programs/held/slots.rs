@@ -12,7 +12,7 @@ use tracer_ebpf::{
 };
 
 use super::{Reason, Step, counts, lock};
-use crate::maps::{in_place, micros};
+use crate::maps::{in_place, micros, now};
 
 /// The stages of a slot, as values of [`HeldFlow::stage`].
 pub mod stage {
@@ -31,6 +31,8 @@ const GROUP: u32 = 8;
 const TRIES: u32 = 4;
 /// The age from which an open connection gives up a slot that is wanted.
 const LONG_OPEN: Micros = 20_000;
+/// The time in which an answer passes all its hops. Sooner, its lookup would make a wrong example.
+const CROSSING_NS: u64 = 1_000_000;
 
 #[map]
 static HELD: Array<HeldFlow> = Array::with_max_entries(HELD_FLOWS, 0);
@@ -117,6 +119,18 @@ impl Slot {
         }
     }
 
+    /// Returns whether its flow may be sent to make room.
+    #[inline(always)]
+    fn can_give_way(&self) -> bool {
+        let [first, second] = &self.flow.trails;
+        let answered = first.times[1].max(second.times[1]);
+        self.is_complete()
+            && match self.flow.is_dns {
+                0 => self.age() >= LONG_OPEN,
+                _ => now().wrapping_sub(answered) >= CROSSING_NS,
+            }
+    }
+
     /// Frees it if its flow is over or can be counted now, and returns whether it did.
     #[inline(always)]
     fn free_if_over(&mut self) -> bool {
@@ -162,7 +176,7 @@ pub fn take_one(step: &mut Step) -> u32 {
             *next = HELD_FLOWS + (slot.number & !(GROUP - 1) | (slot.number + 1) & (GROUP - 1));
             return slot.number;
         }
-        if slot.is_complete() && (slot.flow.is_dns != 0 || slot.age() >= LONG_OPEN) {
+        if slot.can_give_way() {
             *step = step.after_release(slot.number, Reason::Ended);
         }
         *next = slot.number + GROUP + 1;

@@ -137,7 +137,8 @@ impl Engine {
             self.is_undecided(id) && !self.flows.get(id).is_some_and(Flow::is_only_a_call);
         self.totals.add_unjudged(is_uncounted.into(), self.world.now);
         self.shed_at = Some(self.world.now);
-        self.flows.keep_trace_of(id);
+        let outcome = self.states.get(id).and_then(FlowState::counted).map(|it| it.report.outcome);
+        self.flows.keep_trace_of(id, outcome.is_some_and(|outcome| !outcome.is_failure()));
         self.retire(id);
     }
 

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     model::{
         net::{FlowId, Protocol, Time, Tuple},
-        packet::Kind,
+        packet::{Dns, Kind},
     },
     world::World,
 };
@@ -23,12 +23,13 @@ const CROWDED: usize = 1024;
 const SPARE_KEYS: usize = 1 << 14;
 const SPARE_CALLS: usize = 1 << 11;
 
-/// What the first packets of one flow have in common, and no other flow's.
+/// What a request has in common with its copies, and with no other flow's.
 fn identity(hop: &Hop) -> u64 {
     let packet = hop.seen.packet;
     let own =
         if packet.kind == Kind::Syn { Some(packet.key.0) } else { hop.seen.socket.map(|it| it.0) };
-    FixedState::default().hash_one((packet.tuple, own))
+    let query = if let Kind::Datagram(Some(Dns::Query { id })) = packet.kind { id } else { 0 };
+    FixedState::default().hash_one((packet.tuple, own, query))
 }
 
 impl Flows {
@@ -56,9 +57,13 @@ impl Flows {
 
     fn put_back(&mut self, flow: Box<Flow>) {
         let id = flow.id;
-        self.by_tuple.extend(flow.aliases.iter().map(|alias| (*alias, id)));
+        // A newer flow may have its ports by now.
+        let is_newest =
+            flow.aliases.iter().all(|it| self.by_tuple.get(it).is_none_or(|other| *other < id));
+        self.by_tuple.extend(flow.aliases.iter().filter(|_| is_newest).map(|alias| (*alias, id)));
         flow.paths.iter().for_each(|path| self.index_key(path.key(), id, Direction::Request));
         match (flow.proto(), &flow.call) {
+            (Protocol::Udp, _) if !is_newest => {}
             (Protocol::Udp, _) => {
                 flow.aliases.iter().for_each(|it| self.by_client_port.insert(it.src, id))
             }
@@ -119,18 +124,17 @@ impl Flows {
     }
 
     /// Keeps a little of a flow that is about to be removed before its time: enough to resume an open
-    /// connection, or else not to count the flow again.
-    pub fn keep_trace_of(&mut self, id: FlowId) {
+    /// connection, or not to count a failure again. A UDP flow that has worked begins anew with its next
+    /// datagram, which may fail.
+    pub fn keep_trace_of(&mut self, id: FlowId, has_worked: bool) {
         let Some(flow) = self.live.get(&id) else { return };
-        let is_answered =
-            !flow.lookups.is_empty() && flow.lookups.iter().all(|it| it.answer.is_some());
         if flow.is_open_connection() {
             flow.connection()
                 .filter(|_| !flow.is_closed())
                 .into_iter()
                 .for_each(|it| self.earlier.insert(it));
-        } else if let Some(first) = flow.requests().next().filter(|_| !is_answered) {
-            self.forgotten.insert(identity(first.first()), ());
+        } else if !has_worked {
+            flow.requests().for_each(|path| self.forgotten.insert(identity(path.first()), ()));
         }
     }
 

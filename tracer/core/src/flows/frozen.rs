@@ -222,7 +222,13 @@ impl Freezer {
         let known = self.patterns.get(&shape).filter(|(first, _)| *first != own.id).cloned();
         if let Some((_, pattern)) = known.clone().filter(|_| self.flows.len() < MOST_FROZEN) {
             let place = self.flows.insert((own, pattern.clone(), until)) as u32;
-            self.places.extend(own.handles(&pattern).map(|handle| (handle.hash(), place)));
+            for hash in own.handles(&pattern).map(Handle::hash) {
+                // Of two flows with the same ports, a reply is the newer one's.
+                let holder = self.places.entry(hash).or_insert(place);
+                if self.flows.get(*holder as usize).is_none_or(|(other, ..)| other.id < own.id) {
+                    *holder = place;
+                }
+            }
             self.due.push(Reverse((until, place)));
             return Freezing::Frozen;
         }

@@ -3,11 +3,11 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 use tracer_core::model::{
     net::Time,
-    packet::{Dns, Kind, ResponseCode},
+    packet::{Dns, Kind, Point, ResponseCode},
     report::{Status, Verdict},
 };
 
-use crate::node::{BACKEND, Node, VIP};
+use crate::node::{BACKEND, Node, POD, UPLINK, VIP, tuple};
 
 const QUERY: Kind = Kind::Datagram(Some(Dns::Query { id: 7 }));
 const RESPONSE: Kind = Kind::Datagram(Some(Dns::Response { id: 7, code: ResponseCode::NO_ERROR }));
@@ -87,4 +87,40 @@ fn flows_that_there_is_no_room_to_wait_for_are_counted_and_withhold_healthy() {
     let verdict = node.end();
     assert_eq!((verdict.flows, verdict.lost, verdict.status), (60_001, 0, Status::Unknown));
     assert!(verdict.not_seen.iter().any(|it| it.contains("too many were waiting")), "{verdict:?}");
+}
+
+#[test]
+fn a_reply_goes_to_the_newer_of_two_waiting_flows_with_the_same_ports() {
+    let mut node = Node::monitor(600, Time(0));
+    for first_key in [0, 100_000] {
+        for port in 1000..3000 {
+            let key = first_key + u64::from(port);
+            node.see(Point::TcIngress, POD, Kind::Syn, key, tuple(Kind::Syn, port, VIP));
+            node.see(Point::TcEgress, UPLINK, Kind::Syn, key, tuple(Kind::Syn, port, BACKEND));
+        }
+        node.wait(500);
+    }
+    (1000..3000).for_each(|port| node.reply(Kind::SynAck, port));
+    node.wait(3000);
+    let delivered = node.outcomes.iter().filter(|(_, (outcome, _))| !outcome.is_failure());
+    assert_eq!(Vec::from_iter(delivered.map(|(id, _)| id.0)), Vec::from_iter(2001..=4000));
+}
+
+#[test]
+fn a_udp_flow_that_was_forgotten_while_it_worked_is_seen_to_fail() {
+    const DATAGRAM: Kind = Kind::Datagram(None);
+    let mut node = Node::monitor(600, Time(0));
+    let to_sink = |node: &mut Node, port, key, leaves_as: &str| {
+        node.see(Point::TcIngress, POD, DATAGRAM, key, tuple(DATAGRAM, port, "10.96.0.9:8125"));
+        node.see(Point::TcEgress, UPLINK, DATAGRAM, key, tuple(DATAGRAM, port, leaves_as));
+    };
+    for round in 0..3 {
+        (1000..4000)
+            .for_each(|port| to_sink(&mut node, port, round << 16 | u64::from(port), BACKEND));
+        node.wait(250);
+    }
+    node.wait(3000);
+    to_sink(&mut node, 1000, 7, "10.96.0.9:8125");
+    node.wait(3000);
+    assert_eq!(node.end().failed, 1);
 }
