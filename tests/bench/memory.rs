@@ -154,7 +154,7 @@ fn stay_open(stage: &Stage) -> Step<'_> {
     Box::new(move |number| {
         let at = number as usize % listeners.len();
         let client = Socket::new(Domain::IPV4, Type::STREAM, None).expect("a socket");
-        let port = 1024 + (number as usize / listeners.len()) as u16;
+        let port = 10_000 + (number as usize / listeners.len()) as u16;
         client.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into()).expect("a free port");
         client
             .connect(&Vip("", PORTS.start + at as u16, 80).v4()[0].into())
