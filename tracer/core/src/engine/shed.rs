@@ -98,6 +98,10 @@ impl Engine {
             self.trimmed = now;
             self.flows.trim();
             self.world.history.trim();
+            if self.flows.frozen() > 0 {
+                // Those that were left may have their outcome by now, and the frozen ones need their room.
+                self.left_live = 0;
+            }
         }
         self.left_live = self.left_live.min(count);
         if count <= self.left_live.max(MOST_SPENT) + STEP {

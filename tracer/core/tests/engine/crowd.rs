@@ -90,6 +90,23 @@ fn flows_that_there_is_no_room_to_wait_for_are_counted_and_withhold_healthy() {
 }
 
 #[test]
+fn frozen_flows_get_their_outcome_after_others_have_filled_the_table_and_traffic_stops() {
+    let mut node = Node::monitor(600, Time(0));
+    // Each of these has a backend of its own, so none is like another.
+    let backend = |port: u16| format!("10.245.{}.{}:53", port / 256, port % 256);
+    for port in 1000..5400 {
+        node.request(Kind::Syn, port, Some(&backend(port)));
+        node.request(Kind::Syn, port + 5000, Some(BACKEND));
+        (port % 500 == 0).then(|| node.wait(50));
+    }
+    node.wait(200);
+    (1000..5400).for_each(|port| node.reply_from(&backend(port), Kind::SynAck, port));
+    node.wait(6000);
+    let verdict = node.end();
+    assert_eq!((verdict.flows, verdict.failed), (8800, 4400));
+}
+
+#[test]
 fn a_reply_goes_to_the_newer_of_two_waiting_flows_with_the_same_ports() {
     let mut node = Node::monitor(600, Time(0));
     for first_key in [0, 100_000] {
