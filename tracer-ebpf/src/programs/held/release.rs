@@ -122,8 +122,9 @@ fn read_hop(flow: &HeldFlow, row: usize, tuple: &mut Tuple) {
 #[inline(never)]
 fn read_tuples(flow: &mut HeldFlow) {
     let (requests, is_answered) = (flow.trails[0].requests, flow.trails[0].is_answered());
+    let tuples = &raw mut flow.tuples;
     // SAFETY: `read_hop` reads no tuple of the flow.
-    let [client, server] = unsafe { &mut *&raw mut flow.tuples };
+    let [client, server] = unsafe { &mut *tuples };
     read_hop(flow, 0, client);
     read_hop(flow, usize::from(requests).wrapping_sub((!is_answered).into()), server);
     if is_answered {
