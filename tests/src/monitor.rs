@@ -41,11 +41,24 @@ pub fn request(mut stream: TcpStream, request: &str) -> (u16, String) {
     (status.unwrap_or(0), answer.split_once("\r\n\r\n").map_or("", |(_, body)| body).into())
 }
 
+/// The number of flows in a rush.
+const RUSH: u64 = 200;
+
 impl Lab {
     /// Checks that a monitor counts a rush to each Service exactly, and mostly in the kernel.
     #[track_caller]
     pub fn expect_counted_in_kernel(&self, node: &Node, from: &Namespace, services: &[Vip]) {
-        const RUSH: u64 = 200;
+        self.expect_counted(node, from, services).expect_few_packets(RUSH * services.len() as u64);
+    }
+
+    /// Checks that a monitor counts a rush to each Service exactly.
+    #[track_caller]
+    pub fn expect_counted<'a>(
+        &self,
+        node: &'a Node,
+        from: &Namespace,
+        services: &[Vip],
+    ) -> Monitor<'a> {
         let monitor = self.monitor(node, "--no-probe --no-audit --window 20m -vv");
         let all = RUSH * services.len() as u64;
         for vip in services {
@@ -54,7 +67,7 @@ impl Lab {
         }
         let run = monitor.wait_until("them all", |run| run.verdict["flows"] == all);
         assert!(run.status() == "healthy" && run.verdict["failed"] == 0, "{run}");
-        monitor.expect_few_packets(all);
+        monitor
     }
 
     #[track_caller]
