@@ -93,7 +93,7 @@ fn ipip_as_calico_has_it() {
     let _calls = lab.call(&lab.client, &WEB.v4(), "").answered();
     let run = trace.stays_quiet(1, "delivered");
     assert!(run.lines[1].contains("tunl0") && run.lines[1].contains("ipip"), "{run}");
-    lab.expect_counted(&lab.n1, &lab.client, &[WEB, DNS]);
+    lab.expect_counted_in_kernel(&lab.n1, &lab.client, &[WEB, DNS]);
     lab.n1.ip("route del 10.244.2.0/24");
     lab.n1.ip("route add 10.244.3.0/24 via 192.168.50.13 dev tunl0 onlink");
     lab.list_third_node();

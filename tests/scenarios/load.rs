@@ -59,15 +59,24 @@ fn a_foreign_backend_among_many_successes_is_counted_exactly() {
 
 #[test]
 fn connections_that_were_only_counted_are_named_when_they_stall_or_are_reset() {
+    // A connection that is masqueraded anew would go on unharmed if it got its old port by chance.
+    let masquerade_to = |ports| {
+        format!(
+            "iptables -t nat -I POSTROUTING -p tcp -m conntrack --ctorigdst {} -j MASQUERADE --to-ports {ports} --random-fully",
+            API.v4()[0].ip()
+        )
+    };
+    let to_other_ports = format!("{}; conntrack -F", masquerade_to("40000-59999"));
     for (vip, how, fault, cause) in [
         (WEB, "--times 150", "iptables -I FORWARD -p tcp -j DROP", "firewall_drop"),
         (WEB, "--say T --times 1", "conntrack -F", "conntrack_invalid"),
-        (API, "--times 150", "conntrack -F", "conntrack_invalid"),
+        (API, "--times 150", &to_other_ports, "conntrack_invalid"),
     ] {
         let lab = Lab::new();
+        lab.n1.sh(&masquerade_to("20000-39999"));
         let monitor = lab.monitor(&lab.n1, "--no-probe");
         let _open = many(&lab, &lab.client, &vip.v4(), how);
-        monitor.wait_until("their start", |run| run.verdict["flows"] == MANY);
+        monitor.wait_until("their start", |run| run.verdict["flows"].as_u64() >= Some(MANY));
         lab.n1.sh(fault);
         // A client that acknowledges before the server's next tick gets its translation back.
         let least = if how.contains("--say T") { MANY * 3 / 4 } else { MANY };

@@ -48,17 +48,6 @@ impl Lab {
     /// Checks that a monitor counts a rush to each Service exactly, and mostly in the kernel.
     #[track_caller]
     pub fn expect_counted_in_kernel(&self, node: &Node, from: &Namespace, services: &[Vip]) {
-        self.expect_counted(node, from, services).expect_few_packets(RUSH * services.len() as u64);
-    }
-
-    /// Checks that a monitor counts a rush to each Service exactly.
-    #[track_caller]
-    pub fn expect_counted<'a>(
-        &self,
-        node: &'a Node,
-        from: &Namespace,
-        services: &[Vip],
-    ) -> Monitor<'a> {
         let monitor = self.monitor(node, "--no-probe --no-audit --window 20m -vv");
         let all = RUSH * services.len() as u64;
         for vip in services {
@@ -67,7 +56,7 @@ impl Lab {
         }
         let run = monitor.wait_until("them all", |run| run.verdict["flows"] == all);
         assert!(run.status() == "healthy" && run.verdict["failed"] == 0, "{run}");
-        monitor
+        monitor.expect_few_packets(all);
     }
 
     #[track_caller]

@@ -61,6 +61,12 @@ pub struct Place {
 
 impl Place {
     pub const ETHERNET: u8 = 0x80;
+
+    /// Returns the length of a link header that is not Ethernet's. On Linux 5.10, a packet comes
+    /// out of an IPIP tunnel with its outer headers as one.
+    pub fn start(&self) -> u8 {
+        if self.hook & Self::ETHERNET == 0 && self.outer_end == 0 { self.ip } else { 0 }
+    }
 }
 
 /// A request and its reply: a handshake, or one DNS lookup.

@@ -108,7 +108,16 @@ pub fn locate<B: Bytes + ?Sized>(
     ethernet: bool,
     ports: &TunnelPorts,
 ) -> Result<Layout, Found> {
-    let ip = if ethernet { after_ethernet(bytes, 0)? } else { 0 };
+    locate_from(bytes, if ethernet { after_ethernet(bytes, 0)? } else { 0 }, ports)
+}
+
+/// Like [`locate`], for a packet whose outermost IP header is at `ip`.
+#[inline(always)]
+pub fn locate_from<B: Bytes + ?Sized>(
+    bytes: &B,
+    ip: usize,
+    ports: &TunnelPorts,
+) -> Result<Layout, Found> {
     let (protocol, transport) = after_ip(bytes, ip)?;
     let bare = Ok(Layout { outer_end: 0, ip, transport, protocol });
     let inner = match protocol {

@@ -15,6 +15,12 @@ pub const SOCKET_BACKUP_CAPACITY: u32 = 1 << 17;
 /// The size of the `PROBES` map. It is twice the number of probes that can be in flight.
 pub const PROBE_SLOTS: u32 = 1 << 13;
 
+/// Returns the place of a probe's socket cookie among those.
+#[inline(always)]
+pub fn probe_slot(cookie: u64) -> u32 {
+    cookie as u32 % PROBE_SLOTS
+}
+
 /// The number of TCP connections that can be measured at once.
 pub const CONNECTION_CAPACITY: u32 = 1 << 13;
 

@@ -20,19 +20,27 @@ use crate::{
     skb::LinearData,
 };
 
-/// Returns what is left to do, and the packet's [`glance::id`] or zero. The deepest calls leave it only
-/// 96 bytes of stack on older kernels.
+/// The longest link header that is looked past.
+const MOST_START: usize = 96;
+
+/// Returns what is left to do, and the packet's [`glance::id`] or zero. `start` is the offset of the IP
+/// header, on a link that is not Ethernet. The deepest calls leave it only 96 bytes of stack on older kernels.
 #[inline(always)]
-pub fn take(ctx: &TcContext, hook: u32, ethernet: bool) -> (Step, u64) {
+pub fn take(ctx: &TcContext, hook: u32, start: Option<usize>) -> (Step, u64) {
     let bytes = &LinearData::of(ctx);
     let (unread, other) = ((Step::to(Next::MeasureAndFollow), 0), (Step::to(Next::Follow), 0));
-    let at = match segment::locate(bytes, ethernet, &setting!(tunnel_ports)) {
+    let at = match start {
+        None => segment::locate(bytes, true, &setting!(tunnel_ports)),
+        Some(start @ 0..=MOST_START) => segment::locate_from(bytes, start, &setting!(tunnel_ports)),
+        Some(_) => return unread,
+    };
+    let at = match at {
         Ok(at) if matches!(at.protocol, TCP | UDP) => at,
         Ok(_) | Err(Found::Other) => return other,
         Err(_) => return unread,
     };
     let Some(id) = glance::id(bytes, at.ip, at.transport) else { return unread };
-    let place = place(hook, ethernet, at);
+    let place = place(hook, start, at);
     if at.protocol == TCP {
         let Some(segment) = SegmentGlance::read(bytes, at.transport) else { return unread };
         if setting!(samples) != 0 && rests::covers(id, segment.flags) {
@@ -64,16 +72,18 @@ pub fn take(ctx: &TcContext, hook: u32, ethernet: bool) -> (Step, u64) {
 
 /// Like [`take`], for a program that has no stack left for it.
 #[inline(never)]
-pub fn take_without_ethernet(ctx: &TcContext, hook: u32, id: &mut u64) -> Step {
+pub fn take_without_ethernet(ctx: &TcContext, hook: u32, start: u32, id: &mut u64) -> Step {
     let step;
-    (step, *id) = take(ctx, hook, false);
+    (step, *id) = take(ctx, hook, Some(hidden(start.into()) as usize));
     step
 }
 
 /// Returns the bytes of the packet's [`Place`], or `None` if it cannot be held.
 #[inline(always)]
-fn place(hook: u32, ethernet: bool, at: Layout) -> Option<u32> {
-    let hook = hook as usize | if ethernet { Place::ETHERNET.into() } else { 0 };
+fn place(hook: u32, start: Option<usize>, at: Layout) -> Option<u32> {
+    // A place has no room for the start of a tunnel's outer header.
+    (start.unwrap_or(0) == 0 || at.outer_end == 0).then_some(())?;
+    let hook = hook as usize | if start.is_none() { Place::ETHERNET.into() } else { 0 };
     let packed = hook | at.outer_end << 8 | at.ip << 16 | at.transport << 24;
     (held::is_on() && at.transport < FRAME_ROOM).then_some((packed as u32).to_le())
 }

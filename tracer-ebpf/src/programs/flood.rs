@@ -11,7 +11,10 @@ use tracer_ebpf::{
     settings::counter,
 };
 
-use crate::maps::{Epoch, count, epoch, in_place, is_probe, setting};
+use crate::{
+    leaky::Leaky,
+    maps::{count, in_place, is_probe, setting},
+};
 
 const BUCKET_BITS: u32 = 12;
 /// The number of drops that leak out of a per-port bucket in an epoch.
@@ -19,12 +22,11 @@ const LEAK_PER_EPOCH: u32 = 4;
 /// The size and leak rate of a per-address bucket, as a multiple of a per-port bucket's.
 const ADDRESS_SCALE: u32 = 16;
 
-/// A leaky bucket. `owner` is the hash that last used it, and `level` was its level at `updated`.
+/// `owner` is the hash that last used it.
 #[repr(C)]
 struct Bucket {
     owner: u32,
-    level: u32,
-    updated: Epoch,
+    drops: Leaky,
 }
 
 #[map]
@@ -75,24 +77,22 @@ fn bucket(owner: u32) -> Option<&'static mut Bucket> {
     in_place(BUCKETS.get_ptr_mut(owner >> (u32::BITS - BUCKET_BITS)))
 }
 
-/// Returns a bucket's current level, which is negative if it has been empty for a while.
-#[inline(always)]
-fn level(bucket: &Bucket, size: u32) -> i64 {
-    i64::from(bucket.level)
-        - i64::from(epoch().wrapping_sub(bucket.updated)) * i64::from(LEAK_PER_EPOCH * size)
+impl Bucket {
+    /// Returns its level, which is zero for any hash but its owner.
+    #[inline(always)]
+    fn level(&self, owner: u32, size: u32) -> u32 {
+        if self.owner == owner { self.drops.level(LEAK_PER_EPOCH * size) } else { 0 }
+    }
 }
 
 #[inline(always)]
 fn is_full(owner: u32, size: u32) -> bool {
-    bucket(owner).is_some_and(|bucket| {
-        bucket.owner == owner && level(bucket, size) >= i64::from(setting!(flood_burst) * size)
-    })
+    bucket(owner).is_some_and(|bucket| bucket.level(owner, size) >= setting!(flood_burst) * size)
 }
 
 #[inline(always)]
 fn fill(owner: u32, size: u32) {
     if let Some(bucket) = bucket(owner) {
-        let level = if bucket.owner == owner { level(bucket, size).max(0) as u32 } else { 0 };
-        *bucket = Bucket { owner, level: level + 1, updated: epoch() };
+        *bucket = Bucket { owner, drops: Leaky::at(bucket.level(owner, size) + 1) };
     }
 }

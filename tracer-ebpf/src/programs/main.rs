@@ -15,6 +15,7 @@ mod follow;
 mod fragments;
 mod held;
 mod kernel;
+mod leaky;
 mod maps;
 mod measure;
 mod paged;

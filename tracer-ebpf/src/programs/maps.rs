@@ -13,7 +13,7 @@ use tracer_ebpf::{
     connection::Micros,
     packet::Address,
     record::{HEADER_ROOM, Header, Lengths, PAYLOAD_ROOM, WithBytes},
-    settings::{MARKED_REASONS, PROBE_SLOTS, Settings, Target, counter},
+    settings::{MARKED_REASONS, PROBE_SLOTS, Settings, Target, counter, probe_slot},
 };
 
 /// The settings, which the daemon overwrites before loading. Read them through [`setting!`].
@@ -67,7 +67,7 @@ static PROBES: Array<u64> = Array::with_max_entries(PROBE_SLOTS, 0);
 /// Returns whether a socket is that of one of the daemon's own probes.
 #[inline(always)]
 pub fn is_probe(cookie: u64) -> bool {
-    cookie != 0 && copied(PROBES.get_ptr(cookie as u32 % PROBE_SLOTS)) == Some(cookie)
+    cookie != 0 && copied(PROBES.get_ptr(probe_slot(cookie))) == Some(cookie)
 }
 
 /// A flag for each drop reason: one if such drops are harmless, and so are only counted.

@@ -48,10 +48,9 @@ fn read_with_helper(ctx: &TcContext, start: u32, ethernet: bool, packet: &mut Pa
 #[inline(always)]
 fn observe(ctx: &TcContext, hook: u32, ethernet: bool) {
     let (start, mut id) = (if ethernet { 0 } else { ip_offset(ctx) }, 0);
-    let (step, id) = match start {
-        0 if ethernet => first_look::take(ctx, hook, true),
-        0 => (first_look::take_without_ethernet(ctx, hook, &mut id), id),
-        _ => (Step::to(Next::MeasureAndFollow), 0),
+    let (step, id) = match ethernet {
+        true => first_look::take(ctx, hook, None),
+        false => (first_look::take_without_ethernet(ctx, hook, start, &mut id), id),
     };
     if step == Step::DONE {
         return;

@@ -79,7 +79,9 @@ impl HeldReader {
     }
 
     fn hop(&self, flow: &HeldFlow, hop: &Hop, time: u64, socket: u64) -> Option<Observation> {
-        let frame = hop.frame.get(..hop.copied as usize)?;
+        let start = hop.place.start();
+        let frame = hop.frame.get(start.into()..hop.copied as usize)?;
+        let whole = hop.whole.saturating_sub(start.into());
         let is_ethernet = hop.place.hook & Place::ETHERNET != 0;
         let mut packet = Packet::new_zeroed();
         parse(
@@ -99,7 +101,7 @@ impl HeldReader {
         };
         let point = if hook == hook::TC_INGRESS { Point::TcIngress } else { Point::TcEgress };
         let headers = frame.get(..packet.headers_len() as usize).filter(|_| self.captures);
-        decode::sighting(&record, point, headers.map(|bytes| decode::captured(bytes, hop.whole)))
+        decode::sighting(&record, point, headers.map(|bytes| decode::captured(bytes, whole)))
     }
 }
 

@@ -8,7 +8,7 @@ use aya::{
     maps::{Array, MapData},
 };
 use tracer_core::model::net::SocketId;
-use tracer_ebpf::settings::PROBE_SLOTS;
+use tracer_ebpf::settings::probe_slot;
 
 use super::take_map;
 
@@ -23,7 +23,7 @@ impl Probes {
     /// Marks a socket as a probe's. The map forgets the oldest.
     pub fn announce(&self, socket: SocketId) -> Result<()> {
         Ok(self.0.lock().expect("no holder of this lock panics").set(
-            socket.0 as u32 % PROBE_SLOTS,
+            probe_slot(socket.0),
             socket.0,
             0,
         )?)

@@ -19,7 +19,8 @@ use crate::{
     backup,
     filter::Tracking,
     kernel::field,
-    maps::{Epoch, count, epoch, in_place, micros, setting},
+    leaky::Leaky,
+    maps::{count, in_place, micros, setting},
     measure,
     state::{HookPoint, KEYS},
 };
@@ -36,17 +37,11 @@ struct Entry {
     opened_at: Micros,
 }
 
-/// A leaky bucket of the flows that have been followed.
-#[repr(C)]
-struct Load {
-    level: u32,
-    updated: Epoch,
-}
-
 #[map]
 static GATES: Array<Entry> = Array::with_max_entries(1 << GATE_BITS, 0);
+/// The flows that have been followed.
 #[map]
-static LOAD: Array<Load> = Array::with_max_entries(1, 0);
+static LOAD: Array<Leaky> = Array::with_max_entries(1, 0);
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Gate(pub u64);
@@ -89,9 +84,8 @@ impl Gate {
         let (Some(load), Some(entry)) = (in_place(LOAD.get_ptr_mut(0)), self.entry()) else {
             return;
         };
-        let leaked = epoch().wrapping_sub(load.updated).min(BURST) * EACH_EPOCH;
-        let level = load.level.saturating_sub(leaked);
-        *load = Load { level: BURST.min(level + 1), updated: epoch() };
+        let level = load.level(EACH_EPOCH);
+        *load = Leaky::at(BURST.min(level + 1));
         if level >= BURST && release::is_swept() {
             *entry = Entry { gate: self.0, opened_at: micros() };
             count(counter::GATES_OPENED);

@@ -112,9 +112,8 @@ impl Bytes for Frame<'_> {
 }
 
 #[inline(never)]
-fn read_hop(flow: &HeldFlow, row: usize, tuple: &mut Tuple) {
-    tuple.protocol = if flow.is_dns != 0 { UDP } else { TCP }.into();
-    let Some([hop, _]) = flow.hops.get(core::hint::black_box(row)) else { return };
+fn read_hop(hops: &[[Hop; 2]; MOST_HOPS], row: usize, tuple: &mut Tuple) {
+    let Some([hop, _]) = hops.get(core::hint::black_box(row)) else { return };
     read_tuple(&Frame(&hop.frame), offsets(hop.place), tuple);
 }
 
@@ -122,11 +121,11 @@ fn read_hop(flow: &HeldFlow, row: usize, tuple: &mut Tuple) {
 #[inline(never)]
 fn read_tuples(flow: &mut HeldFlow) {
     let (requests, is_answered) = (flow.trails[0].requests, flow.trails[0].is_answered());
-    let tuples = &raw mut flow.tuples;
-    // SAFETY: `read_hop` reads no tuple of the flow.
-    let [client, server] = unsafe { &mut *tuples };
-    read_hop(flow, 0, client);
-    read_hop(flow, usize::from(requests).wrapping_sub((!is_answered).into()), server);
+    let protocol = if flow.is_dns != 0 { UDP } else { TCP }.into();
+    let [client, server] = &mut flow.tuples;
+    (client.protocol, server.protocol) = (protocol, protocol);
+    read_hop(&flow.hops, 0, client);
+    read_hop(&flow.hops, usize::from(requests).wrapping_sub((!is_answered).into()), server);
     if is_answered {
         core::mem::swap(&mut server.src_port, &mut server.dst_port);
         (server.src, server.dst) = (server.dst, server.src);
