@@ -46,6 +46,13 @@ impl Progress {
     }
 }
 
+impl<T> Items<T> {
+    /// Whether another item has been queued.
+    pub fn has_more(&self) -> bool {
+        self.progress.queued().load(SeqCst) > self.taken
+    }
+}
+
 impl<T> Iterator for Items<T> {
     type Item = T;
 

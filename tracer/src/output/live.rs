@@ -99,8 +99,8 @@ impl LivePrinter {
     }
 }
 
-fn print(mut printer: Printer, messages: Items<Message>) -> Result<()> {
-    for message in messages {
+fn print(mut printer: Printer, mut messages: Items<Message>) -> Result<()> {
+    while let Some(message) = messages.next() {
         match message {
             Message::Start(start) => printer.start(&start),
             Message::Flow(flow) => printer.flow(&flow),
@@ -108,6 +108,9 @@ fn print(mut printer: Printer, messages: Items<Message>) -> Result<()> {
             Message::Probing(probed) => printer.show_probing(probed),
             Message::Tick => printer.show_repeats(false),
             Message::Verdict(verdict) => printer.verdict(&verdict),
+        }
+        if !messages.has_more() {
+            printer.flush();
         }
         if printer.has_failed() {
             break;

@@ -14,7 +14,7 @@ pub mod publish;
 mod text;
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, BufWriter, IsTerminal, Stdout, Write},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -65,10 +65,19 @@ fn escape_for_terminal(json: String) -> String {
     json.chars().map(escape).collect()
 }
 
+fn json_line(object: &impl Serialize) -> io::Result<String> {
+    const ROOM_FOR_A_FLOW: usize = 1024;
+    let mut bytes = Vec::with_capacity(ROOM_FOR_A_FLOW);
+    serde_json::to_writer(&mut bytes, object)?;
+    Ok(escape_for_terminal(String::from_utf8(bytes).map_err(io::Error::other)?) + "\n")
+}
+
 pub struct Printer {
     format: Format,
     /// Set when stdout carries a recording.
     on_stderr: bool,
+    /// The lines of JSON that have not been flushed. A pipe takes so many bytes in one piece.
+    json: BufWriter<Stdout>,
     /// Drawn only on a terminal.
     status: Option<ProgressBar>,
     /// Set if each flow gets a line of text.
@@ -85,6 +94,7 @@ impl Printer {
         Self {
             format,
             on_stderr: false,
+            json: BufWriter::with_capacity(nix::libc::PIPE_BUF, io::stdout()),
             status: None,
             flow_lines: None,
             flows: 0,
@@ -180,9 +190,9 @@ impl Printer {
 
     pub fn line(&mut self, object: &impl Serialize) {
         if self.format == Format::Json {
-            match serde_json::to_string(object) {
-                Ok(line) => self.write(&(escape_for_terminal(line) + "\n")),
-                Err(error) => self.error = Some(error.into()),
+            match json_line(object) {
+                Ok(line) => self.write(&line),
+                Err(error) => self.error = Some(error),
             }
         }
     }
@@ -192,9 +202,15 @@ impl Printer {
             let written = match (self.on_stderr, self.format) {
                 (true, _) => anstream::stderr().write_all(text.as_bytes()),
                 (false, Format::Text) => anstream::stdout().write_all(text.as_bytes()),
-                (false, Format::Json) => io::stdout().write_all(text.as_bytes()),
+                (false, Format::Json) => self.json.write_all(text.as_bytes()),
             };
             self.error = written.err();
+        }
+    }
+
+    pub fn flush(&mut self) {
+        if self.error.is_none() {
+            self.error = self.json.flush().err();
         }
     }
 
@@ -203,7 +219,8 @@ impl Printer {
     }
 
     /// A closed pipe is no error: the reader has all that it wanted.
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(mut self) -> Result<()> {
+        self.flush();
         let error = self.error.filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
         error.map_or(Ok(()), Err).context("cannot write the result")
     }
