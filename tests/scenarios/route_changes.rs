@@ -34,6 +34,7 @@ fn a_monitor_keeps_up_with_each_kind_of_change_to_the_routes() {
     let (first, second) =
         (via("172.16.0.0/24", "192.168.50.1"), via("172.16.0.0/24", "192.168.50.10"));
     let sixes = ["fd50::1", "fd50::10"].map(|gateway| via("fd99::/64", gateway));
+    let twin = via("172.20.0.0/24", "192.168.50.1");
     let steps = [
         ("route add 172.16.0.0/24 via 192.168.50.1", vec![first.clone()]),
         ("route replace 172.16.0.0/24 via 192.168.50.10", vec![second.clone()]),
@@ -57,6 +58,24 @@ fn a_monitor_keeps_up_with_each_kind_of_change_to_the_routes() {
             vec![via("172.18.0.0/24", "192.168.60.1")],
         ),
         ("address del 192.168.60.2/24 dev eth0", vec![]),
+        (
+            "link add spare up type bridge\nlink add near up master spare type veth peer name far\nlink set far up",
+            vec![],
+        ),
+        (
+            "nexthop add id 7 dev near\nroute add 172.19.0.0/24 nhid 7",
+            vec!["172.19.0.0/24 dev near table main".into()],
+        ),
+        // So it does those of a next-hop object whose link has lost its carrier.
+        ("link set far down", vec![]),
+        (
+            "route add 172.20.0.0/24 via 192.168.50.1 proto static\nroute append 172.20.0.0/24 via 192.168.50.1 proto bgp",
+            vec![twin.clone()],
+        ),
+        (
+            "route del 172.20.0.0/24 proto static\nroute add 172.21.0.0/24 via 192.168.50.1",
+            vec![twin, via("172.21.0.0/24", "192.168.50.1")],
+        ),
     ];
     for (commands, expected) in steps {
         lab.n2.ip(commands);

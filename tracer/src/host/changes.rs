@@ -21,6 +21,8 @@ pub enum RouteChange {
     Removed(Vec<Route>),
     /// A link has gone, or is down. The kernel does not tell of the IPv4 routes that go with it.
     LinkLost(IfIndex),
+    /// A link has no carrier. The kernel does not tell of the routes that go with its next-hop objects.
+    CarrierLost(IfIndex),
 }
 
 /// All that the kernel has told since the node was last read.
@@ -50,7 +52,10 @@ impl News {
             }
             Message::NewRoute(route) => Some(RouteChange::Added(routes::kept(route))),
             Message::DelRoute(route) => Some(RouteChange::Removed(routes::kept(route))),
-            Message::NewLink(link) if link.header.flags.contains(LinkFlags::Up) => None,
+            Message::NewLink(link) if link.header.flags.contains(LinkFlags::Up) => {
+                let has_carrier = link.header.flags.contains(LinkFlags::LowerUp);
+                (!has_carrier).then_some(RouteChange::CarrierLost(IfIndex(link.header.index)))
+            }
             // A bridge says the same of a port that only leaves it.
             Message::DelLink(link) if link.header.interface_family == AddressFamily::Bridge => None,
             Message::NewLink(link) | Message::DelLink(link) => {

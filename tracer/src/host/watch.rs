@@ -13,7 +13,7 @@ use std::{
 use tracer_core::model::{
     cluster::Cluster,
     host::{Host, HostChange, HostItem, Link, Role, Route},
-    net::IfIndex,
+    net::{Family, IfIndex},
 };
 
 use super::{
@@ -41,6 +41,8 @@ pub struct Watcher {
     items: BTreeSet<HostItem>,
     /// The number of routes on each link, and of those that [`leads_far`].
     route_counts: BTreeMap<IfIndex, (usize, usize)>,
+    /// The routes that the kernel has more than once, with differences that a [`Route`] leaves out.
+    twins: BTreeSet<Route>,
     routes_due: Instant,
 }
 
@@ -53,6 +55,7 @@ impl Watcher {
             peers: Peers::default(),
             items: BTreeSet::new(),
             route_counts: BTreeMap::new(),
+            twins: BTreeSet::new(),
             routes_due: Instant::now(),
         })
     }
@@ -132,19 +135,26 @@ impl Watcher {
     /// None if the change cannot be followed without reading all the routes.
     fn follow(&mut self, change: RouteChange, changed: &mut BTreeMap<Route, bool>) -> Option<()> {
         let known = &self.host.routes;
+        let is_to_pod = |link| self.host.links.get(&link).is_some_and(|it| it.role == Role::Pod);
         let (old, new): (Vec<Route>, _) = match change {
-            RouteChange::Added(new) => (Vec::new(), new),
+            RouteChange::Added(new) => {
+                self.twins.extend(new.iter().filter(|route| known.contains(route)).cloned());
+                (Vec::new(), new)
+            }
             RouteChange::Removed(old) => (old, Vec::new()),
             RouteChange::Replaced(new) => {
                 let Some(first) = new.first() else { return Some(()) };
                 let same = known.to(first.table, first.to).filter(|old| old.metric == first.metric);
                 (same.cloned().collect(), new)
             }
-            RouteChange::LinkLost(link) if !self.route_counts.contains_key(&link) => {
+            RouteChange::LinkLost(link) | RouteChange::CarrierLost(link)
+                if !self.route_counts.contains_key(&link) =>
+            {
                 return Some(());
             }
+            RouteChange::CarrierLost(link) => return is_to_pod(link).then_some(()),
             RouteChange::LinkLost(link) => {
-                self.host.links.get(&link).filter(|link| link.role == Role::Pod)?;
+                is_to_pod(link).then_some(())?;
                 (
                     known.iter().filter(|route| route.link == Some(link)).cloned().collect(),
                     Vec::new(),
@@ -153,6 +163,7 @@ impl Watcher {
         };
         // A mistake about these would be the costliest, and they seldom change.
         (!old.iter().chain(&new).any(Route::is_default)).then_some(())?;
+        (!old.iter().any(|route| self.twins.contains(route))).then_some(())?;
         old.into_iter().for_each(|route| self.set(route, false, changed));
         new.into_iter().for_each(|route| self.set(route, true, changed));
         Some(())
@@ -162,8 +173,14 @@ impl Watcher {
         let began = Instant::now();
         let mut all = routes::routes(&self.netlink)?;
         all.sort_unstable();
+        self.twins = all.chunk_by(Route::eq).filter_map(|same| same.get(1).cloned()).collect();
         let gone = self.host.routes.iter().filter(|route| all.binary_search(route).is_err());
-        Vec::from_iter(gone.cloned()).into_iter().for_each(|route| self.set(route, false, changed));
+        let mut gone = BTreeSet::from_iter(gone.cloned());
+        // A dump can skip an IPv6 route while others change, so its loss must show twice.
+        if gone.iter().any(|route| route.family() == Family::V6) {
+            routes::routes(&self.netlink)?.iter().for_each(|route| _ = gone.remove(route));
+        }
+        gone.into_iter().for_each(|route| self.set(route, false, changed));
         all.into_iter().for_each(|route| self.set(route, true, changed));
         self.routes_due = Instant::now() + REREAD_ROUTES.max(began.elapsed() * REST_FACTOR);
         Ok(())

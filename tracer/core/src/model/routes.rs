@@ -33,6 +33,10 @@ impl Routes {
         is_change
     }
 
+    pub fn contains(&self, route: &Route) -> bool {
+        self.all.contains(route)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Route> {
         self.all.iter()
     }
