@@ -121,7 +121,7 @@ pub struct HeldFlow {
     pub has_call: u8,
     /// One of [`fate`], once it is sent.
     pub fate: u8,
-    /// One once its client has acknowledged the SYN-ACK.
+    /// One once its client has taken the SYN-ACK.
     pub is_established: u8,
     /// One once it has a place among the connections that are measured.
     pub is_measured: u8,

@@ -59,6 +59,9 @@ struct Options {
     /// End with a reset
     #[arg(long)]
     reset: bool,
+    /// In a rush, answer the SYN-ACK with a reset, as HAProxy's health checks do
+    #[arg(long)]
+    check: bool,
 }
 
 impl Options {
@@ -121,7 +124,11 @@ fn rush(address: SocketAddr, sockets: u32, options: &Options) {
         )?;
         socket.set_read_timeout(Some(patience))?;
         let Some(name) = &options.dns else {
-            socket.set_linger(options.reset.then_some(Duration::ZERO))?;
+            socket.set_linger((options.reset || options.check).then_some(Duration::ZERO))?;
+            if options.check {
+                socket.set_tcp_quickack(false)?;
+                return socket.connect_timeout(&address.into(), patience);
+            }
             socket.connect_timeout(&address.into(), patience)?;
             // A slow greeting is no failure of the flow.
             socket.set_read_timeout(Some(options.wait()))?;

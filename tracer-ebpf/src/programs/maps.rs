@@ -92,6 +92,13 @@ pub fn micros() -> Micros {
     (unsafe { bpf_jiffies64() } as u32).wrapping_mul(setting!(tick_micros))
 }
 
+/// Like [`micros`], for a time that may be kept for longer than the 71 minutes after which those wrap around.
+#[inline(always)]
+pub fn long_micros() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_jiffies64() }.wrapping_mul(setting!(tick_micros).into())
+}
+
 /// A coarse time, in units of about a quarter of a second. It wraps around.
 pub type Epoch = u32;
 

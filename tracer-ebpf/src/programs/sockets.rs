@@ -65,6 +65,9 @@ fn handshake(ctx: &SockOpsContext) -> Option<()> {
         }
         // Its handshake has passed no tc hook.
         Some(_) => held::calls::release(cookie),
+        None if hook == hook::ESTABLISHED => {
+            held::note_established(field!(ctx.ops, snd_una).wrapping_sub(1))
+        }
         None => {}
     }
     (backup::find_socket(cookie) != Tracking::Ignore || SOCKETS.get(cookie).is_some())

@@ -73,7 +73,8 @@ impl HeldReader {
             .chain(of_socket(SocketStep::Opened, began))
             .chain(hops.filter_map(|(time, hop, socket)| self.hop(flow, hop, time, socket)))
             .chain(
-                of_socket(SocketStep::Established, answered).filter(|_| flow.is_established != 0),
+                of_socket(SocketStep::Established, answered.max(began))
+                    .filter(|_| flow.is_established != 0),
             )
             .collect()
     }

@@ -7,19 +7,18 @@ use aya_ebpf::{
     maps::{Array, PerCpuArray, RingBuf},
 };
 use tracer_ebpf::{
-    connection::Micros,
     held::{BATCH, EXAMPLE_LIFETIME, HeldFlow, Repeat, Repeats, Trail},
     key::mix,
 };
 
-use crate::maps::{in_place, micros, output};
+use crate::maps::{in_place, long_micros, output};
 
 const SET_BITS: u32 = 11;
 
 /// Its time is written last and read first, so that no processor sees half of it.
 #[repr(C)]
 struct Example {
-    sent_at: Micros,
+    sent_at: u64,
     signature: u64,
     key: u64,
 }
@@ -36,7 +35,8 @@ impl Example {
     #[inline(always)]
     fn is_fresh(&self) -> bool {
         // SAFETY: a reference is valid.
-        micros().wrapping_sub(unsafe { core::ptr::read_volatile(&self.sent_at) }) < EXAMPLE_LIFETIME
+        long_micros().wrapping_sub(unsafe { core::ptr::read_volatile(&self.sent_at) })
+            < EXAMPLE_LIFETIME.into()
     }
 }
 
@@ -58,7 +58,7 @@ pub fn add_example(flow: &HeldFlow) {
         unsafe {
             core::ptr::write_volatile(&mut place.signature, signature);
             core::ptr::write_volatile(&mut place.key, flow.trails[0].key);
-            core::ptr::write_volatile(&mut place.sent_at, micros());
+            core::ptr::write_volatile(&mut place.sent_at, long_micros());
         }
     }
 }

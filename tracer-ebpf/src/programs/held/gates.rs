@@ -6,7 +6,6 @@
 
 use aya_ebpf::{macros::map, maps::Array, programs::TcContext};
 use tracer_ebpf::{
-    connection::Micros,
     dns::Message,
     glance::End,
     key::mix,
@@ -20,13 +19,13 @@ use crate::{
     filter::Tracking,
     kernel::field,
     leaky::Leaky,
-    maps::{count, in_place, micros, setting},
+    maps::{count, in_place, long_micros, setting},
     measure,
     state::{HookPoint, KEYS},
 };
 
 const GATE_BITS: u32 = 12;
-const OPEN_FOR: Micros = 1_000_000;
+const OPEN_FOR_MICROS: u64 = 1_000_000;
 /// The node is busy once this many flows have been followed, less so many for each epoch since.
 const BURST: u32 = 16;
 const EACH_EPOCH: u32 = 2;
@@ -34,7 +33,7 @@ const EACH_EPOCH: u32 = 2;
 #[repr(C)]
 struct Entry {
     gate: u64,
-    opened_at: Micros,
+    opened_at: u64,
 }
 
 #[map]
@@ -68,8 +67,9 @@ impl Gate {
 
     #[inline(always)]
     pub fn is_open(self) -> bool {
-        self.entry()
-            .is_some_and(|it| it.gate == self.0 && micros().wrapping_sub(it.opened_at) < OPEN_FOR)
+        self.entry().is_some_and(|it| {
+            it.gate == self.0 && long_micros().wrapping_sub(it.opened_at) < OPEN_FOR_MICROS
+        })
     }
 
     /// Has the next flows followed in full, so that a flood of failures meets the limit on those.
@@ -87,7 +87,7 @@ impl Gate {
         let level = load.level(EACH_EPOCH);
         *load = Leaky::at(BURST.min(level + 1));
         if level >= BURST && release::is_swept() {
-            *entry = Entry { gate: self.0, opened_at: micros() };
+            *entry = Entry { gate: self.0, opened_at: long_micros() };
             count(counter::GATES_OPENED);
         }
     }

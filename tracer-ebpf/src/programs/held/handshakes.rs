@@ -45,6 +45,16 @@ pub fn disturb_connection(number: u32) {
     }
 }
 
+/// Notes that a socket has taken the answer to the SYN with this sequence number. A health check may go on
+/// to send a reset, and never an ACK.
+#[inline(always)]
+pub fn note_established(first: u32) {
+    let found = is_on().then(|| find(first)).flatten();
+    if let Some((slot, _)) = found.filter(|(slot, _)| slot.flow.numbers[CLIENT] == first) {
+        slot.flow.is_established = 1;
+    }
+}
+
 /// Tells a SYN-ACK from a SYN. Returns `None` for any other segment.
 #[inline(always)]
 pub fn is_reply(segment: &SegmentGlance) -> Option<bool> {

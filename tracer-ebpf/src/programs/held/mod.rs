@@ -22,7 +22,7 @@ mod lookups;
 mod release;
 mod slots;
 
-pub use handshakes::{disturb_connection, on_segment};
+pub use handshakes::{disturb_connection, note_established, on_segment};
 pub use hops::{on_datagram, on_handshake};
 pub use lookups::is_awaited_by;
 pub use release::{Reason, release};
@@ -98,8 +98,9 @@ fn owner_plus_one(packet: &Packet) -> u32 {
     let (seq, ack) = ((packet.key >> 32) as u32, packet.key as u32);
     let slot = match (packet.tuple.protocol as u8, packet.kind) {
         (TCP, kind::ICMP_ERROR) => handshakes::owner(packet.fragment_id),
-        (TCP, kind::SYN_ACK | kind::RST) => {
-            handshakes::owner(seq).or_else(|| handshakes::owner(ack))
+        // A refusal has no sequence number of its own, and most other resets acknowledge nothing.
+        (TCP, kind::SYN_ACK | kind::RST) if ack != 0 => {
+            handshakes::owner(ack).or_else(|| handshakes::owner(seq))
         }
         (TCP, _) => handshakes::owner(seq),
         (UDP, _) => lookups::owner(packet),

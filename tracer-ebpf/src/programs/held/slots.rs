@@ -114,7 +114,7 @@ impl Slot {
     pub fn is_complete(&self) -> bool {
         let [first, second] = &self.flow.trails;
         match self.flow.is_dns {
-            0 => self.flow.is_established != 0,
+            0 => self.flow.is_established != 0 && first.is_answered(),
             _ => first.is_answered() && (second.hops == 0 || second.is_answered()),
         }
     }
