@@ -229,3 +229,15 @@ fn a_scan_is_one_finding_and_hides_no_other() {
     );
     assert!(run.verdict.to_string().len() < 64_000 && run.verdict["lost"] == 0, "{run}");
 }
+
+#[test]
+fn a_pod_whose_calls_to_many_plain_addresses_are_dropped_is_not_said_to_scan() {
+    let lab = Lab::new();
+    lab.n1.sh("iptables -I FORWARD -p tcp -j DROP");
+    let mut trace = lab.start(&lab.n1, "trace --from shop/client");
+    let peers = Vec::from_iter((100..140).map(|host| SocketAddr::from(([10, 244, 2, host], 9042))));
+    let _calls = lab.call(&lab.client, &peers, "");
+    trace.wait_for_flows(peers.len(), "cause", "firewall_drop");
+    let run = trace.stop();
+    assert_eq!(run.findings().len(), peers.len(), "{run}");
+}

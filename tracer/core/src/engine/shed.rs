@@ -21,6 +21,8 @@ const MOST_LIVE: usize = 2048;
 const MOST_SPENT: usize = 640;
 /// The number of flows that are thawed at once, and that may come before some are forgotten again.
 const STEP: usize = 384;
+/// The number of live flows at which frozen ones must wait for room.
+const THAW_UP_TO: usize = MOST_WAITING - STEP;
 /// The time after its last packet in which an example may still get counts.
 const COUNTS_COME_WITHIN: Duration = Duration::from_millis(1500);
 /// The number of failures with one cause and address from which one more tells nothing new.
@@ -84,7 +86,7 @@ impl Engine {
     /// Has the frozen flows reviewed that something has happened to, and some of those that are due.
     /// Returns whether more may be due.
     pub(super) fn thaw(&mut self) -> bool {
-        let most = (self.flows.count() + STEP).min(MOST_WAITING - STEP);
+        let most = (self.flows.count() + STEP).min(THAW_UP_TO);
         let thawed = self.flows.thaw_due(most, &self.world);
         for id in thawed.iter().filter(|id| self.flows.get(**id).is_some()) {
             self.states.schedule(*id, self.world.now);
@@ -98,7 +100,7 @@ impl Engine {
             self.trimmed = now;
             self.flows.trim();
             self.world.history.trim();
-            if self.flows.frozen() > 0 {
+            if self.flows.frozen() > 0 && count >= THAW_UP_TO {
                 // Those that were left may have their outcome by now, and the frozen ones need their room.
                 self.left_live = 0;
             }
@@ -142,7 +144,7 @@ impl Engine {
         self.totals.add_unjudged(is_uncounted.into(), self.world.now);
         self.shed_at = Some(self.world.now);
         let outcome = self.states.get(id).and_then(FlowState::counted).map(|it| it.report.outcome);
-        self.flows.keep_trace_of(id, outcome.is_some_and(|outcome| !outcome.is_failure()));
+        self.flows.keep_trace_of(id, outcome);
         self.retire(id);
     }
 

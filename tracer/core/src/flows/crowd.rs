@@ -12,6 +12,7 @@ use crate::{
     model::{
         net::{FlowId, Protocol, Time, Tuple},
         packet::{Dns, Kind},
+        report::Outcome,
     },
     world::World,
 };
@@ -30,6 +31,11 @@ fn identity(hop: &Hop) -> u64 {
         if packet.kind == Kind::Syn { Some(packet.key.0) } else { hop.seen.socket.map(|it| it.0) };
     let query = if let Kind::Datagram(Some(Dns::Query { id })) = packet.kind { id } else { 0 };
     FixedState::default().hash_one((packet.tuple, own, query))
+}
+
+/// What an open connection's packets with this tuple have in common, in both directions.
+fn identity_of_connection(tuple: Tuple) -> u64 {
+    FixedState::default().hash_one((tuple.min(tuple.reversed()), tuple.proto))
 }
 
 impl Flows {
@@ -78,7 +84,11 @@ impl Flows {
         let has_changed =
             listed.is_none_or(|(old, new)| new.is_none_or(|new| !std::sync::Arc::ptr_eq(old, new)));
         if has_changed && self.retargeted >= flow.started {
-            flow.follow_change(world);
+            let departed = listed
+                .zip(flow.backend())
+                .and_then(|((old, _), backend)| world.lag.departure(&old.name, backend.ip()));
+            let changed = departed.filter(|time| *time >= flow.started).unwrap_or(self.retargeted);
+            flow.follow_change(changed, world);
         }
         self.thawed.push(flow.id);
         self.put_back(Box::new(flow));
@@ -126,14 +136,16 @@ impl Flows {
     /// Keeps a little of a flow that is about to be removed before its time: enough to resume an open
     /// connection, or not to count a failure again. A UDP flow that has worked begins anew with its next
     /// datagram, which may fail.
-    pub fn keep_trace_of(&mut self, id: FlowId, has_worked: bool) {
+    pub fn keep_trace_of(&mut self, id: FlowId, outcome: Option<Outcome>) {
         let Some(flow) = self.live.get(&id) else { return };
         if flow.is_open_connection() {
-            flow.connection()
-                .filter(|_| !flow.is_closed())
-                .into_iter()
-                .for_each(|it| self.earlier.insert(it));
-        } else if !has_worked {
+            let Some(connection) = flow.connection().filter(|_| !flow.is_closed()) else { return };
+            self.earlier.insert(connection);
+            if outcome.is_some_and(Outcome::is_failure) {
+                let aliases = connection.aliases().map(identity_of_connection);
+                aliases.into_iter().for_each(|alias| self.forgotten.insert(alias, ()));
+            }
+        } else if outcome.is_none_or(Outcome::is_failure) {
             flow.requests().for_each(|path| self.forgotten.insert(identity(path.first()), ()));
         }
     }
@@ -141,6 +153,13 @@ impl Flows {
     /// Whether a packet is a further request of a flow that has been counted and forgotten.
     pub(super) fn is_of_forgotten(&self, hop: &Hop) -> bool {
         !self.forgotten.is_empty() && self.forgotten.contains(&identity(hop))
+    }
+
+    /// Whether a tuple is that of a connection whose failure has been counted and forgotten. It is then
+    /// known for longer.
+    pub(super) fn renew_forgotten(&mut self, tuple: Tuple) -> bool {
+        let identity = identity_of_connection(tuple);
+        self.forgotten.contains(&identity).then(|| self.forgotten.insert(identity, ())).is_some()
     }
 
     /// Keeps the indexes small.

@@ -27,24 +27,24 @@ impl Flows {
             flow.pod = flow.pod.take().or_else(|| pod_of(flow.client, flow.asked, world).cloned());
             let name = flow.target.service().map(|service| &service.name);
             if name.is_none_or(&has_changed) {
-                flow.follow_change(world);
+                flow.follow_change(world.now, world);
             }
         }
     }
 }
 
 impl Flow {
-    /// Takes a change to its Service, or any change if it has none.
-    pub(super) fn follow_change(&mut self, world: &World) {
+    /// Takes a change to its Service, or any change if it has none. `changed` is when that came.
+    pub(super) fn follow_change(&mut self, changed: Time, world: &World) {
         let name = self.target.service().map(|service| &service.name);
         let now_listed =
             name.and_then(|name| world.cluster.service(name)?.endpoint_at(self.backend()?.ip()));
-        if self.has_lost_its_backend(world) {
-            self.backend_delisted.get_or_insert(world.now);
+        if self.has_lost_its_backend(changed, world) {
+            self.backend_delisted.get_or_insert(changed);
             // A handshake keeps its backend. A UDP socket's next datagram meets the new Service.
             self.target_is_old = self.proto() == Protocol::Udp;
-        } else if world.now - self.last_seen < UPDATE_LAG || now_listed.is_some() {
-            self.retarget(world);
+        } else if changed - self.last_seen < UPDATE_LAG || now_listed.is_some() {
+            self.retarget(changed, world);
         } else {
             self.target_is_old = true;
         }
@@ -53,13 +53,13 @@ impl Flow {
     /// Updates the flow's Service when a packet arrives, if that was put off while it was silent.
     pub(super) fn catch_up(&mut self, time: Time, world: &World) {
         if self.target_is_old {
-            self.retarget(world);
+            self.retarget(world.now, world);
             self.rules_changed = time;
         }
     }
 
     /// Whether it was sent to a ready endpoint, and that has stopped being one only since.
-    fn has_lost_its_backend(&self, world: &World) -> bool {
+    fn has_lost_its_backend(&self, changed: Time, world: &World) -> bool {
         let (Some(old), Some(backend)) = (self.target.service(), self.backend()) else {
             return false;
         };
@@ -70,11 +70,11 @@ impl Flow {
         let new = world.cluster.service(&old.name);
         is_ready(old)
             && new.is_none_or(|new| new.endpoints.is_some() && !is_ready(new))
-            && world.now - chosen >= WATCH_LAG
+            && changed - chosen >= WATCH_LAG
             && !self.is_open_connection()
     }
 
-    fn retarget(&mut self, world: &World) {
+    fn retarget(&mut self, changed: Time, world: &World) {
         self.backend_delisted = None;
         let old = self.target.service();
         self.backend_was_listed |=
@@ -85,8 +85,8 @@ impl Flow {
             &world.host,
             old.map(|service| &service.name),
         );
-        if target.service().is_some_and(|new| world.lag.needed_new_rules(&new.name, world.now)) {
-            self.rules_changed = world.now;
+        if target.service().is_some_and(|new| world.lag.needed_new_rules(&new.name, changed)) {
+            self.rules_changed = changed;
         }
         match self.target.frontend_kind() {
             _ if target.service().is_some() => self.target = target,

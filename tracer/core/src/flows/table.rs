@@ -9,6 +9,7 @@ use std::{
 
 use foldhash::HashMap;
 use itertools::Itertools;
+use smallvec::SmallVec;
 
 use super::{Client, Direction, Flow, Hop, Interest, Path, frozen::Freezer, stall::PATIENCE};
 use crate::{
@@ -29,7 +30,7 @@ pub const CAPACITY: usize = 1 << 18;
 pub struct Flows {
     pub(super) live: HashMap<FlowId, Box<Flow>>,
     pub(super) by_tuple: HashMap<Tuple, FlowId>,
-    pub(super) by_key: Recent<PacketKey, Vec<(FlowId, Direction)>, { 1 << 16 }>,
+    pub(super) by_key: Recent<PacketKey, SmallVec<[(FlowId, Direction); 1]>, { 1 << 16 }>,
     pub(super) by_socket: Recent<SocketId, FlowId, { 1 << 16 }>,
     /// The latest UDP flow from each address and port.
     pub(super) by_client_port: Recent<SocketAddr, FlowId, { 1 << 14 }>,
@@ -166,14 +167,12 @@ impl Flows {
         /// The most flows that are kept for one key. Datagrams can share a key, but few are in
         /// flight at once.
         const CANDIDATES: usize = 8;
-        if self.by_key.get(&key).and_then(|flows| flows.last()) == Some(&(id, direction)) {
-            return;
+        let flows = self.by_key.entry(key);
+        if flows.last() != Some(&(id, direction)) {
+            flows.retain(|known| *known != (id, direction));
+            flows.drain(..flows.len().saturating_sub(CANDIDATES - 1));
+            flows.push((id, direction));
         }
-        let mut flows = self.by_key.remove(&key).unwrap_or_default();
-        flows.retain(|known| *known != (id, direction));
-        flows.drain(..flows.len().saturating_sub(CANDIDATES - 1));
-        flows.push((id, direction));
-        self.by_key.insert(key, flows);
     }
 
     fn on_socket(&mut self, socket: SocketId) -> Option<&mut Flow> {
@@ -292,6 +291,7 @@ impl Flows {
         // A TCP entry without a reply is only a handshake, whose next SYN begins its flow.
         let is_open = |entry: &Connection| entry.replied || tuple.proto == Protocol::Udp;
         let connection @ Connection { original, replied, .. } = known.filter(is_open)?;
+        (!self.renew_forgotten(tuple)).then_some(())?;
         let mut flow =
             self.new_flow(Client::with_address(original.src.ip(), world), original, time, world);
         self.earlier.remove(original);
@@ -311,6 +311,7 @@ impl Flows {
         time: Time,
         world: &World,
     ) -> Option<(FlowId, Direction)> {
+        (!self.renew_forgotten(tuple)).then_some(())?;
         // With nothing to say which end is the server, it is the one with the lower port.
         let mut ways = [tuple, tuple.reversed()];
         ways.sort_by_key(|way| way.dst.port());

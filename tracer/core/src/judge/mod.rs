@@ -16,6 +16,7 @@ use crate::{
     model::{
         cause::Cause,
         cause::{AppliesTo, Revised, Scope, Shown},
+        cluster::Target,
         net::{Protocol, Time},
         packet::Kind,
         query::{Conntrack, Query, Question},
@@ -200,7 +201,8 @@ pub fn judge(flow: &mut Flow, answers: &Answers, world: &World) -> Result<Judgem
         is_virtual: flow.target.is_virtual(),
         is_stray: flow.probe.is_none()
             && world.cluster.state.services.is_some()
-            && flow.target.port().is_none(),
+            && flow.target.port().is_none()
+            && !matches!(flow.target, Target::LocalResolver),
         peer: case(Failure::Silent).peer(),
         probed_peer: flow.probed_peer.clone(),
         lacks_events,

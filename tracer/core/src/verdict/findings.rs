@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::{
     Extent,
-    groups::{Group, Groups, SCAN_FROM, Subject},
+    groups::{Group, Groups, Subject},
 };
 use crate::{
     facts::some_of,
@@ -62,7 +62,7 @@ impl Group {
             _ => None,
         };
         let scan = scanner.iter().map(|client| {
-            format!("{client} tried {SCAN_FROM} or more addresses and ports that no Service has, as a scan does. For one of them: ")
+            format!("{client} tried many addresses and ports that no Service has, as a scan does. For one of them: ")
         });
         Some(Finding {
             time: world.wall_time(self.first.unwrap_or(world.now)),
@@ -126,7 +126,10 @@ impl Findings {
             Some(diagnosis) if report.outcome != Outcome::Delivered => {
                 let of_node = diagnosis.cause.is_node_state();
                 let subject = if of_node { Subject::Node } else { subject };
-                let stray_of = (judgement.is_stray && !of_node).then(|| report.src.ip());
+                // Other addresses are followed only because the user has asked for them.
+                let is_near_service = judgement.is_virtual || report.service.is_some();
+                let stray_of =
+                    (judgement.is_stray && is_near_service && !of_node).then(|| report.src.ip());
                 self.failures.group((diagnosis.scope, diagnosis.cause, subject), stray_of)
             }
             _ => return,

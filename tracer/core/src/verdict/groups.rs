@@ -20,7 +20,7 @@ use crate::{
 /// Differing examples whose evidence is merged into one finding.
 const EXAMPLES: usize = 6;
 /// The number of groups of one client's stray flows from which they are one group.
-pub const SCAN_FROM: u32 = 32;
+const SCAN_FROM: u32 = 32;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {

@@ -105,7 +105,8 @@ impl Targets {
         let &Judgement { ref report, at, count, handshakes, .. } = judgement;
         let key = (report.dst, report.proto, report.client);
         let keeps_example = self.extent != Extent::Slice || self.entries.len() < MOST_EXAMPLES;
-        let matters = report.outcome.is_failure() || report.probe.is_some();
+        let matters =
+            report.outcome.is_failure() || report.probe.is_some() || is_vital(&report.service);
         let Some(entry) = self.entry(key, judgement.is_stray, matters) else { return };
         entry.service.clone_from(&report.service);
         entry.counts.add(report.outcome, count);
@@ -128,7 +129,7 @@ impl Targets {
     pub fn merge(&mut self, other: &Self) {
         self.has_left_out |= other.has_left_out;
         for (key, theirs) in &other.entries {
-            let matters = theirs.counts.failed > 0 || theirs.probed;
+            let matters = theirs.counts.failed > 0 || theirs.probed || is_vital(&theirs.service);
             let Some(entry) = self.entry(*key, theirs.is_stray, matters) else { continue };
             entry.service = entry.service.take().or_else(|| theirs.service.clone());
             entry.counts.merge(theirs.counts);
@@ -179,16 +180,19 @@ impl Targets {
     }
 }
 
+fn is_vital(service: &Option<Name>) -> bool {
+    service.as_ref().is_some_and(Name::is_vital)
+}
+
 /// Shortens a monitor's list to the vital Services, those with failures and the busiest, and says if any
 /// address is left out.
 pub fn list_only_some(verdict: &mut Verdict, all: &Targets) {
     let targets = &mut verdict.targets;
     if all.has_left_out || targets.len() > MOST_LISTED {
-        verdict.not_seen.push(format!("the counts for some addresses: all flows are counted, but at most {MOST_LISTED} addresses are listed, and {MOST_STRAYS} that no Service has"));
+        verdict.not_seen.push(format!("the counts for some addresses: all flows are counted, but at most {MOST_LISTED} addresses are listed, and {MOST_STRAYS} that no Service has. A listed one may lack some of its flows"));
     }
     if targets.len() > MOST_LISTED {
-        let is_vital = |it: &TargetResult| it.service.as_ref().is_some_and(Name::is_vital);
-        targets.sort_by_key(|it| Reverse((is_vital(it), it.failed, it.flows)));
+        targets.sort_by_key(|it| Reverse((is_vital(&it.service), it.failed, it.flows)));
         targets.truncate(MOST_LISTED);
         targets.sort_by_key(|it| (it.service.clone(), it.dst, it.proto, it.client));
     }

@@ -42,6 +42,8 @@ pub struct Lag {
     stamped: Recent<(Name, Part), Time>,
     /// When one of a Service's endpoints was seen to become ready.
     arrived: Recent<(Name, IpAddr), Time>,
+    /// When one stopped being ready.
+    departed: Recent<(Name, IpAddr), Time>,
     /// When the API last came back.
     pub resumed: Option<Time>,
 }
@@ -123,11 +125,10 @@ impl Lag {
         for ip in old.keys().chain(new.keys()).filter(|ip| moves_all || old.get(ip) != new.get(ip))
         {
             self.endpoint_changed.insert((name.clone(), *ip), now);
-            if knew_endpoints
-                && new.get(ip).is_some_and(is_ready)
-                && !old.get(ip).is_some_and(is_ready)
-            {
-                self.arrived.insert((name.clone(), *ip), now);
+            match [&old, &new].map(|listed| listed.get(ip).is_some_and(is_ready)) {
+                [false, true] if knew_endpoints => self.arrived.insert((name.clone(), *ip), now),
+                [true, false] => self.departed.insert((name.clone(), *ip), now),
+                _ => {}
             }
             if !new.contains_key(ip) {
                 self.delisted.insert((name.clone(), Some(*ip)), now);
@@ -194,12 +195,18 @@ impl Lag {
         self.arrived.get(&(service.clone(), backend)).copied()
     }
 
+    /// When a backend stopped being ready, if that was lately.
+    pub fn departure(&self, service: &Name, backend: IpAddr) -> Option<Time> {
+        self.departed.get(&(service.clone(), backend)).copied()
+    }
+
     pub fn age(&mut self, now: Time, warm_up: Duration) {
         self.arrived.retain(|_, time| now - *time < warm_up);
         let (lag, kept) = (self.allowed(), self.allowed() + REMEMBERED);
         self.rules_changed.retain(|_, times| times.last().is_some_and(|time| now - *time < kept));
         self.delisted.retain(|_, time| now - *time < kept);
         self.endpoint_changed.retain(|_, time| now - *time < lag + AFTER_OUTAGE);
+        self.departed.retain(|_, time| now - *time < lag + AFTER_OUTAGE);
         self.stamped.retain(|_, time| now - *time < kept);
     }
 }

@@ -1,13 +1,19 @@
 //! A monitor with more flows than it has room for gives the counts that a trace of them does.
 
+use std::sync::Arc;
+
 use proptest::{prelude::*, test_runner::RngSeed};
 use tracer_core::model::{
-    net::Time,
+    net::{NetnsId, PacketKey, Time},
+    observation::{Observation, SocketEvent, SocketStep},
     packet::{Dns, Kind, Point, ResponseCode},
     report::{Status, Verdict},
 };
 
-use crate::node::{BACKEND, Node, POD, UPLINK, VIP, tuple};
+use crate::{
+    builder::api,
+    node::{BACKEND, Node, POD, UPLINK, VIP, tuple},
+};
 
 const QUERY: Kind = Kind::Datagram(Some(Dns::Query { id: 7 }));
 const RESPONSE: Kind = Kind::Datagram(Some(Dns::Response { id: 7, code: ResponseCode::NO_ERROR }));
@@ -140,4 +146,52 @@ fn a_udp_flow_that_was_forgotten_while_it_worked_is_seen_to_fail() {
     to_sink(&mut node, 1000, 7, "10.96.0.9:8125");
     node.wait(3000);
     assert_eq!(node.end().failed, 1);
+}
+
+#[test]
+fn frozen_flows_take_their_endpoints_removal_as_of_when_it_came() {
+    const OTHER: &str = "10.244.2.4:53";
+    let on_peer = |endpoints: &[&str]| {
+        let mut service = api(endpoints);
+        let listed = Arc::make_mut(&mut service).endpoints.iter_mut().flatten();
+        listed.for_each(|endpoint| endpoint.node = Some("n2".into()));
+        service
+    };
+    for removed_after in [200, 1000] {
+        let play = |node: Node| {
+            let mut node = node.service(on_peer(&[BACKEND, OTHER]));
+            node.wait(10_000);
+            (1000..4000).for_each(|port| node.request(Kind::Syn, port, Some(BACKEND)));
+            node.wait(removed_after);
+            node.change(Some(on_peer(&[OTHER])));
+            node.wait(4000);
+            counts(node.end())
+        };
+        assert_eq!(play(Node::monitor(600, Time(0))), play(Node::new()), "{removed_after}");
+    }
+}
+
+#[test]
+fn a_stalled_connection_that_was_forgotten_is_not_counted_again_as_it_goes_on_stalling() {
+    let mut node = Node::monitor(600, Time(0));
+    (1000..2800).for_each(|port| node.succeed(port));
+    node.wait(100);
+    for backoff in (0..9).map(|doublings| 200 << doublings) {
+        for port in 1000..2800 {
+            node.observe(Observation::Socket(SocketEvent {
+                time: node.now,
+                netns: NetnsId(POD.0.into()),
+                socket: None,
+                tuple: tuple(Kind::Syn, port, VIP),
+                key: PacketKey(u64::from(port) << 40),
+                step: SocketStep::Retransmitted { size: 100, mean_acked_size: 100 },
+            }));
+        }
+        node.wait(backoff);
+        // Other flows come all the while.
+        (0..500).for_each(|port| node.succeed(3000 + 500 * backoff.ilog2() as u16 + port));
+        node.wait(50);
+    }
+    let verdict = node.end();
+    assert_eq!((verdict.flows, verdict.failed), (1800 + 9 * 500, 1800));
 }
