@@ -172,6 +172,7 @@ impl Running {
         match self.sources.last_records {
             _ if self.sources.is_behind => Duration::ZERO,
             (time, FAST_FROM_RECORDS..) if time >= began.into_std() => FAST_TICK,
+            _ if self.pipeline.engine.has_frozen_flows() => TICK,
             (time, _) if self.mode.is_monitor() && time.elapsed() > 2 * TICK => IDLE_TICK,
             _ => TICK,
         }

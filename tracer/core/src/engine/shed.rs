@@ -68,6 +68,11 @@ impl Worth {
 }
 
 impl Engine {
+    /// Whether flows are frozen. A long pause between ticks would then thaw too many of them at once.
+    pub fn has_frozen_flows(&self) -> bool {
+        self.flows.frozen() > 0
+    }
+
     /// Freezes a flow that waits for its first answer until this time, if the table is crowded. Returns
     /// whether it is gone from the live flows.
     pub(super) fn set_aside(&mut self, id: FlowId, until: Time) -> bool {
