@@ -2,6 +2,7 @@
 
 mod api;
 mod audit;
+mod breakage;
 mod commands;
 mod contender;
 mod flood;
@@ -26,6 +27,8 @@ enum Part {
     Overhead,
     /// Floods of drops
     Flood,
+    /// A Service that breaks on a busy node
+    Breakage,
     /// Start-up and idling on a large node
     Idle,
     /// `check` and `report`
@@ -48,7 +51,8 @@ enum Part {
     Soak,
 }
 
-const USUAL: [Part; 5] = [Part::Programs, Part::Overhead, Part::Flood, Part::Idle, Part::Commands];
+const USUAL: [Part; 6] =
+    [Part::Programs, Part::Overhead, Part::Flood, Part::Breakage, Part::Idle, Part::Commands];
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
@@ -81,6 +85,7 @@ fn main() {
             Part::Programs => programs::run(&stage, options.rounds),
             Part::Overhead => overhead::run(&stage, options.rounds, &options.overhead),
             Part::Flood => flood::run(&stage),
+            Part::Breakage => breakage::run(&stage),
             Part::Idle => idle::run(&stage),
             Part::Commands => commands::run(&stage),
             Part::Audit => audit::run(stage),
