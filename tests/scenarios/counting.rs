@@ -15,9 +15,9 @@ fn rush(lab: &Lab, from: &Namespace, to: &[SocketAddr], how: &str) -> u64 {
     RUSH * to.len() as u64
 }
 
-/// Connections and lookups at once.
-fn both_rushes(lab: &Lab, from: &Namespace) -> u64 {
-    let lookups = lab.call(from, &DNS.v4(), &format!("--rush {RUSH} --wait 30000 {LOOK_UP}"));
+/// Connections and lookups at once. `how` is for the lookups.
+fn both_rushes(lab: &Lab, from: &Namespace, how: &str) -> u64 {
+    let lookups = lab.call(from, &DNS.v4(), &format!("--rush {RUSH} --wait 30000 {LOOK_UP} {how}"));
     let connections = rush(lab, from, &WEB.v4(), "");
     lookups.answered();
     connections + RUSH
@@ -78,7 +78,9 @@ fn one_flow_in_a_thousand_goes_to_a_stale_backend_that_answers() {
         iptables -t nat -I PREROUTING -p ${to% *} -m statistic --mode nth --every 1000 --packet 700 \\
             -j DNAT --to ${to##* }; done");
     let monitor = monitor(&lab, &lab.n1, "");
-    let all: u64 = (0..6).map(|_| both_rushes(&lab, &lab.client)).sum();
+    // A socket that got a stale lookup's port again would follow its conntrack entry.
+    let from_new_ports = |round| format!("--port {}", 10_000 + round * RUSH);
+    let all: u64 = (0..6).map(|round| both_rushes(&lab, &lab.client, &from_new_ports(round))).sum();
     assert_eq!((lab.web1.tcp.served(), stale_resolver.served()), (3, 6));
     let run = monitor.wait_until("each stale flow", |run| {
         [WEB, DNS].map(|service| count_of(run, "stale_endpoint", service)) == [3, 3]
@@ -93,14 +95,14 @@ fn a_service_that_breaks_during_a_rush_is_named_and_stays_named() {
     let lab = Lab::new();
     let monitor = lab.monitor(&lab.n2, "--no-audit");
     monitor.wait_for_status("healthy");
-    both_rushes(&lab, &lab.caller);
+    both_rushes(&lab, &lab.caller, "");
     lab.n2.sh("nft 'add table ip broken; add chain ip broken in { type filter hook prerouting priority raw; }
         add rule ip broken in ip daddr 10.96.0.1 notrack'");
     let is_named = || count_of(&monitor.verdict(), "vip_not_translated", API) > 0;
     let mut calls = Vec::new();
     let mut rush_and_call = || {
         calls.push(lab.call(&lab.caller, &API.v4(), ""));
-        both_rushes(&lab, &lab.caller);
+        both_rushes(&lab, &lab.caller, "");
     };
     wait_for("the broken Service", || {
         rush_and_call();
