@@ -63,7 +63,8 @@ fn geneve() {
     reroute(
         &lab,
         "ip link add tun mtu 1450 type geneve id 1 remote 192.168.50.1$p",
-        "ip route add 10.244.$p.0/24 via 10.244.$p.0 dev tun onlink; ip route add fd44:$p::/64 via fd44:$p:: dev tun onlink",
+        // Linux 5.10 takes the first address of a bridge's subnet for a broadcast, and answers no ARP for it.
+        "ip route add 10.244.$p.0/24 via 10.244.$p.1 dev tun onlink; ip route add fd44:$p::/64 via fd44:$p:: dev tun onlink",
     );
     is_followed(&lab, Some("geneve"), "udp dport 6081");
 }
