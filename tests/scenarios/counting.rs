@@ -168,29 +168,33 @@ fn each_failure_among_held_flows_has_its_cause_and_its_process() {
 
 #[test]
 fn a_resolver_that_leaves_out_second_queries_is_named_during_a_rush() {
+    // That is well past the least that makes a finding.
+    const ONE_IN: u64 = 20;
     let lab = Lab::new();
     lab.edit(DNS, |service| service.target_port = 5353);
     let mut queries = 0;
     let _resolver = Server::dns(&lab.web2, "[::]:5353", move |aaaa| {
-        queries += u32::from(aaaa);
-        (!aaaa || queries % 50 != 0).then_some(RCODE::NoError)
+        queries += u64::from(aaaa);
+        (!aaaa || queries % ONE_IN != ONE_IN / 2).then_some(RCODE::NoError)
     });
     let monitor = monitor(&lab, &lab.n1, "");
-    let trace = lab.trace(&lab.n1);
+    let mut trace = lab.trace(&lab.n1);
     lab.call(
         &lab.client,
         &DNS.v4(),
-        &format!("--rush {RUSH} --wait 30000 --patience 200 {LOOK_UP}"),
+        &format!("--rush {RUSH} --wait 30000 --patience 200 --port 10000 {LOOK_UP}"),
     )
     .failed();
-    let run = monitor.wait_until("each flow", |run| {
-        run.verdict["flows"] == RUSH && run.verdict["failed"] == RUSH / 50
-    });
-    let causes = |run: &Run| {
-        Vec::from_iter(run.findings().iter().map(|it| (it["cause"].clone(), it["count"].clone())))
+    let has_each = |run: &Run| {
+        let findings = Vec::from_iter(run.findings().iter().map(|it| (&it["cause"], &it["count"])));
+        findings == [(&"packet_loss".into(), &(RUSH / ONE_IN).into())]
+            && [&run.verdict["flows"], &run.verdict["failed"]] == [RUSH, RUSH / ONE_IN]
     };
-    assert_eq!(causes(&run), causes(&trace.stop()), "{run}");
+    let run = monitor.wait_until("each lost lookup", has_each);
     assert_eq!(run.measured(DNS.0, "/dns/lookups"), 2 * RUSH, "{run}");
+    trace.wait_for_flows((RUSH / ONE_IN) as usize, "cause", "packet_loss");
+    let run = trace.stop();
+    assert!(has_each(&run), "{run}");
 }
 
 #[test]

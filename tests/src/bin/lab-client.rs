@@ -116,7 +116,8 @@ fn main() {
 
 fn rush(address: SocketAddr, sockets: u32, options: &Options) {
     let patience = Duration::from_millis(options.patience.unwrap_or(options.wait).into());
-    let call = |number| -> Result<()> {
+    let first_id = fastrand::u16(..);
+    let call = |number: u32| -> Result<()> {
         let socket = options.socket(
             address,
             if options.dns.is_some() { Type::DGRAM } else { Type::STREAM },
@@ -134,8 +135,9 @@ fn rush(address: SocketAddr, sockets: u32, options: &Options) {
             socket.set_read_timeout(Some(options.wait()))?;
             return (&socket).read(&mut [0; 64]).map(drop);
         };
-        let id = fastrand::u16(..);
-        let queries = [query(name, TYPE::A, id), query(name, TYPE::AAAA, !id)];
+        // A query with the id of one that went unanswered would be taken for its retry.
+        let id = first_id.wrapping_add((2 * number) as u16);
+        let queries = [query(name, TYPE::A, id), query(name, TYPE::AAAA, id.wrapping_add(1))];
         if options.unconnected {
             queries
                 .iter()
