@@ -100,6 +100,9 @@ fn one_failing_resolver_of_five() {
     ];
     for (bad, (fault, cause)) in (0..pods.len()).cycle().zip(faults.into_iter().cycle()).take(RUNS)
     {
+        // Only on its own node is a query seen to reach the resolver.
+        let cause =
+            if pods[bad].backend.node == lab.client.backend.node { "dns_failure" } else { cause };
         let _servers = start(&lab, &pods, coredns, |at| if at == bad { fault } else { ADDRESS });
         let trace = lab.trace(&lab.n1);
         lab.client.look_up(DNS.v4()[0], 100, 700);
