@@ -127,8 +127,8 @@ fn side_by_side(
 
 fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
-    let targets = [
-        "--all-targets",
+    // `--all-targets` leaves these out, even if they are named beside it.
+    let slow_suites = [
         "--test=boots",
         "--test=cilium",
         "--test=guest",
@@ -136,7 +136,9 @@ fn lint(sh: &Shell) -> Result<()> {
         "--test=programs",
         "--test=released",
     ];
-    cmd!(sh, "cargo clippy --locked --workspace {targets...} -- -D warnings").run()?;
+    for targets in [&["--all-targets"][..], &slow_suites] {
+        cmd!(sh, "cargo clippy --locked --workspace {targets...} -- -D warnings").run()?;
+    }
     for object in &OBJECTS {
         object.cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;
     }
