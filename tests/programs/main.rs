@@ -1,4 +1,4 @@
-//! Five real HAProxy or CoreDNS backends behind a Service, under wrk's load or a stream of lookups.
+//! Five real HAProxy, nginx or CoreDNS backends behind a Service, under wrk's load or a stream of lookups.
 
 use std::{
     fs,
@@ -15,6 +15,8 @@ const ANSWER: &str = "http-request return status 200 content-type text/plain str
 const ADDRESS: &str = "template IN A {\n answer \"{{ .Name }} 5 IN A 10.96.0.80\"\n }
  template IN AAAA {\n rcode NOERROR\n }";
 
+type Server = fn(&Lab, &Pod, &str) -> Process;
+
 fn five_pods(lab: &Lab) -> Vec<Pod> {
     let pods = lab.app_pods(&[&lab.n1, &lab.n1, &lab.n2, &lab.n2, &lab.n2]);
     lab.edit(DNS, |dns| dns.endpoints = pods.iter().map(|pod| pod.backend.clone()).collect());
@@ -25,7 +27,7 @@ fn five_pods(lab: &Lab) -> Vec<Pod> {
 fn start(
     lab: &Lab,
     pods: &[Pod],
-    server: fn(&Lab, &Pod, &str) -> Process,
+    server: Server,
     rule: impl Fn(usize) -> &'static str,
 ) -> Vec<Process> {
     pods.iter().enumerate().map(|(at, pod)| server(lab, pod, rule(at))).collect()
@@ -39,6 +41,22 @@ frontend app\n bind :::{APP_PORT} v4v6\n {rule}\n {ANSWER}\n"
     fs::write(lab.file("haproxy.cfg"), config).unwrap();
     let server = pod.spawn(&format!("haproxy -db -f {}", lab.file("haproxy.cfg").display()));
     wait_for("HAProxy", || pod.sh("ss -ltn").contains(&format!(":{APP_PORT} ")));
+    server
+}
+
+fn nginx(lab: &Lab, pod: &Pod, rule: &str) -> Process {
+    let [file, pid, spool] = ["nginx.conf", "nginx.pid", "spool"].map(|name| lab.file(name));
+    let spools = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path {};", spool.display()));
+    let config = format!(
+        "daemon off; master_process off; pid {}; events {{}}
+        http {{ access_log off; {} server {{ listen {APP_PORT}; {rule} return 200 hello; }} }}",
+        pid.display(),
+        spools.concat()
+    );
+    fs::write(&file, config).unwrap();
+    let server = pod.spawn(&format!("{} -e stderr -c {}", tool("nginx").display(), file.display()));
+    wait_for("nginx", || pod.sh("ss -ltn").contains(&format!(":{APP_PORT} ")));
     server
 }
 
@@ -66,11 +84,11 @@ fn wrk(lab: &Lab, seconds: u64, header: &str) {
     assert_eq!(Process::spawn(wrk.stdout(Stdio::null())).0.wait().unwrap().code(), Some(0));
 }
 
-fn one_bad_web_server_is_named_each_time(fault: &'static str, cause: &str) {
+fn one_bad_web_server_is_named_each_time(server: Server, fault: &'static str, cause: &str) {
     let lab = Lab::new();
     let pods = five_pods(&lab);
     for bad in (0..pods.len()).cycle().take(RUNS) {
-        let _servers = start(&lab, &pods, haproxy, |at| if at == bad { fault } else { "" });
+        let _servers = start(&lab, &pods, server, |at| if at == bad { fault } else { "" });
         let trace = lab.trace(&lab.n1);
         wrk(&lab, 4, "Connection: keep-alive");
         trace.stop().expect_only(cause, &[&format!("shop/app{bad} ")]);
@@ -79,13 +97,18 @@ fn one_bad_web_server_is_named_each_time(fault: &'static str, cause: &str) {
 
 #[test]
 fn one_slow_web_server_of_five() {
-    one_bad_web_server_is_named_each_time("http-request tarpit deny_status 200", "backend_slow");
+    one_bad_web_server_is_named_each_time(
+        haproxy,
+        "http-request tarpit deny_status 200",
+        "backend_slow",
+    );
 }
 
 #[test]
 fn one_web_server_of_five_that_resets() {
     one_bad_web_server_is_named_each_time(
-        "option nolinger\n tcp-request inspect-delay 5s\n tcp-request content reject if HTTP",
+        nginx,
+        "reset_timedout_connection on; return 444;",
         "connection_reset",
     );
 }

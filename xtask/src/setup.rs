@@ -107,13 +107,20 @@ fn kubernetes(sh: &Shell) -> Result<()> {
     Ok(sh.write_file(prefix.join("packages"), wanted)?)
 }
 
-/// The load generator and the resolver of the tests with real servers.
+/// The load generator, the resolver and the second web server of the tests with real servers.
 pub fn programs(sh: &Shell) -> Result<()> {
     packages(sh, &["wrk"])?;
     if !kubernetes_bin(sh).join("coredns").exists() {
         let prefix = target_dir(sh).join("kubernetes");
         eprintln!("Installing in {}: coredns", prefix.display());
         cmd!(sh, "micromamba install -qy -p {prefix} -c conda-forge coredns").run()?;
+    }
+    let (nginx, debian) =
+        (kubernetes_bin(sh).join("nginx"), target_dir(sh).join("kubernetes/debian"));
+    if !nginx.exists() {
+        eprintln!("Unpacking nginx in {}", debian.display());
+        Apt::of_machine(sh)?.unpack(sh, &["nginx"], &debian)?;
+        sh.hard_link(debian.join("usr/sbin/nginx"), nginx)?;
     }
     Ok(())
 }
