@@ -41,18 +41,14 @@ pub fn run(stage: &Stage) {
             named.iter().filter(|(_, is_named)| !is_named).count(),
             monitor.stop().verdict["lost"],
         );
-        stage.node().sh("nft delete table ip broken");
+        stage.node().translate_again();
     }
 }
 
 /// Gives the time of each reading of the verdict, and whether that named the fault.
 fn break_and_read(stage: &Stage, monitor: &Tool) -> Vec<(Duration, bool)> {
     let (began, vip, mut calls) = (Instant::now(), API.v4(), Vec::new());
-    stage.node().sh(&format!(
-        "nft 'add table ip broken; add chain ip broken in {{ type filter hook prerouting priority raw; }}
-        add rule ip broken in ip daddr {} notrack'",
-        vip[0].ip()
-    ));
+    stage.node().skip_translation(API);
     let read = |number: u32| {
         calls.extend(
             number.is_multiple_of(CALL_EVERY).then(|| stage.lab.call(stage.client(), &vip, "")),

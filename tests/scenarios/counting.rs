@@ -96,8 +96,7 @@ fn a_service_that_breaks_during_a_rush_is_named_and_stays_named() {
     let monitor = lab.monitor(&lab.n2, "--no-audit");
     monitor.wait_for_status("healthy");
     both_rushes(&lab, &lab.caller, "");
-    lab.n2.sh("nft 'add table ip broken; add chain ip broken in { type filter hook prerouting priority raw; }
-        add rule ip broken in ip daddr 10.96.0.1 notrack'");
+    lab.n2.skip_translation(API);
     let is_named = || count_of(&monitor.verdict(), "vip_not_translated", API) > 0;
     let mut calls = Vec::new();
     let mut rush_and_call = || {

@@ -58,10 +58,7 @@ fn redirects_skip_hops_and_are_healthy() {
     assert!(programs.iter().all(|program| program.matched() >= 4));
     lab.expect_counted_in_kernel(&lab.n2, &lab.caller, &[LOCAL]);
     // Only its socket shows that such a check got its answer.
-    let monitor = lab.monitor(&lab.n2, "--no-probe --no-audit --window 20m");
-    lab.call(&lab.caller, &LOCAL.v4(), "--rush 200 --wait 30000 --check").answered();
-    let checks = monitor.wait_until("each check", |run| run.verdict["flows"] == 200);
-    assert!(checks.status() == "healthy" && checks.verdict["failed"] == 0, "{checks}");
+    lab.expect_counted(&lab.n2, &lab.caller, &[LOCAL], "--check");
     assert!(
         run.flows
             .values()

@@ -380,4 +380,18 @@ impl Node {
             namespace,
         }
     }
+
+    /// Takes a Service's IPv4 packets past conntrack at once, which leaves all other rules alone.
+    pub fn skip_translation(&self, vip: Vip) {
+        self.sh(&format!(
+            "nft 'add table ip broken; add chain ip broken in {{ type filter hook prerouting priority raw; }}
+            add rule ip broken in ip daddr {} notrack'",
+            vip.v4()[0].ip()
+        ));
+    }
+
+    /// Undoes [`Self::skip_translation`].
+    pub fn translate_again(&self) {
+        self.sh("nft delete table ip broken");
+    }
 }

@@ -41,22 +41,35 @@ pub fn request(mut stream: TcpStream, request: &str) -> (u16, String) {
     (status.unwrap_or(0), answer.split_once("\r\n\r\n").map_or("", |(_, body)| body).into())
 }
 
-/// The number of flows in a rush.
-const RUSH: u64 = 200;
-
 impl Lab {
     /// Checks that a monitor counts a rush to each Service exactly, and mostly in the kernel.
     #[track_caller]
     pub fn expect_counted_in_kernel(&self, node: &Node, from: &Namespace, services: &[Vip]) {
+        let (monitor, all) = self.expect_counted(node, from, services, "");
+        monitor.expect_few_packets(all);
+    }
+
+    /// Checks that a monitor counts a rush to each Service exactly, with `flags` for the client. Returns
+    /// the monitor and the number of flows.
+    #[track_caller]
+    pub fn expect_counted<'a>(
+        &self,
+        node: &'a Node,
+        from: &Namespace,
+        services: &[Vip],
+        flags: &str,
+    ) -> (Monitor<'a>, u64) {
+        const RUSH: u64 = 200;
         let monitor = self.monitor(node, "--no-probe --no-audit --window 20m -vv");
         let all = RUSH * services.len() as u64;
         for vip in services {
             let how = if vip.0 == DNS.0 { "--dns example.test" } else { "" };
-            self.call(from, &vip.v4(), &format!("--rush {RUSH} --wait 30000 {how}")).answered();
+            self.call(from, &vip.v4(), &format!("--rush {RUSH} --wait 30000 {how} {flags}"))
+                .answered();
         }
         let run = monitor.wait_until("them all", |run| run.verdict["flows"] == all);
         assert!(run.status() == "healthy" && run.verdict["failed"] == 0, "{run}");
-        monitor.expect_few_packets(all);
+        (monitor, all)
     }
 
     #[track_caller]

@@ -88,8 +88,7 @@ pub fn measured_namespace() -> Option<u64> {
 /// Returns the time by the kernel's ticks, which is far cheaper than [`now`].
 #[inline(always)]
 pub fn micros() -> Micros {
-    // SAFETY: the helper takes no arguments.
-    (unsafe { bpf_jiffies64() } as u32).wrapping_mul(setting!(tick_micros))
+    long_micros() as Micros
 }
 
 /// Like [`micros`], for a time that may be kept for longer than the 71 minutes after which those wrap around.

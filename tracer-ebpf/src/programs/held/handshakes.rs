@@ -31,6 +31,12 @@ fn find(number: u32) -> Option<(Slot, usize)> {
         .then_some((slot, end & 1))
 }
 
+/// Returns the connection whose SYN has this sequence number.
+#[inline(always)]
+fn find_by_syn(first: u32) -> Option<Slot> {
+    find(first).map(|(slot, _)| slot).filter(|slot| slot.flow.numbers[CLIENT] == first)
+}
+
 /// Returns the slot of the open connection that may have this sequence number.
 #[inline(always)]
 pub fn owner(number: u32) -> Option<u32> {
@@ -49,8 +55,7 @@ pub fn disturb_connection(number: u32) {
 /// to send a reset, and never an ACK.
 #[inline(always)]
 pub fn note_established(first: u32) {
-    let found = is_on().then(|| find(first)).flatten();
-    if let Some((slot, _)) = found.filter(|(slot, _)| slot.flow.numbers[CLIENT] == first) {
+    if let Some(slot) = is_on().then(|| find_by_syn(first)).flatten() {
         slot.flow.is_established = 1;
     }
 }
@@ -71,8 +76,7 @@ pub fn owner_of_opening(seen: &mut Seen<'_>, segment: &SegmentGlance) -> Option<
         slot.flow.numbers[end] = seq;
         (block(seq.wrapping_add(2)) == block(seq)).then(|| slot.index(end, block(seq)))?
     };
-    let known = find(first).filter(|(slot, _)| slot.flow.numbers[CLIENT] == first);
-    let Some((mut slot, _)) = known else {
+    let Some(mut slot) = find_by_syn(first) else {
         (!seen.is_reply).then_some(())?;
         let socket = calls::sender_of_syn(seen.key).unwrap_or_else(|| seen.socket());
         return Some((seen.begin(socket, TCP, |slot| give_number(slot, CLIENT))?, 0));

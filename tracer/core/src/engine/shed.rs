@@ -105,7 +105,7 @@ impl Engine {
             self.trimmed = now;
             self.flows.trim();
             self.world.history.trim();
-            if self.flows.frozen() > 0 && count >= THAW_UP_TO {
+            if self.has_frozen_flows() && count >= THAW_UP_TO {
                 // Those that were left may have their outcome by now, and the frozen ones need their room.
                 self.left_live = 0;
             }
