@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use tracer_core::model::{
+    cluster::ClusterState,
     net::{NetnsId, PacketKey, Time},
     observation::{Observation, SocketEvent, SocketStep},
     packet::{Dns, Kind, Point, ResponseCode},
     report::{Status, Verdict},
+    service::{Name, Service},
 };
 
 use crate::{
@@ -194,4 +196,33 @@ fn a_stalled_connection_that_was_forgotten_is_not_counted_again_as_it_goes_on_st
     }
     let verdict = node.end();
     assert_eq!((verdict.flows, verdict.failed), (1800 + 9 * 500, 1800));
+}
+
+#[test]
+fn the_api_service_is_listed_when_busier_services_have_filled_the_list() {
+    let address = |number: u16| format!("10.97.{}.{}", number / 200, number % 200 + 1);
+    let other = |number: u16| {
+        Arc::new(Service {
+            name: Name::new("shop", &format!("app{number}")),
+            cluster_ips: vec![address(number).parse().unwrap()],
+            ..(*api(&[BACKEND])).clone()
+        })
+    };
+    let services = Some((0..600).map(other).chain([api(&[BACKEND])]).collect());
+    let mut node = Node::monitor(600, Time(0));
+    node.observe(Observation::Cluster(Box::new(ClusterState { services, ..Default::default() })));
+    for port in 1000..2200 {
+        let asked = tuple(Kind::Syn, port, &format!("{}:53", address(port % 600)));
+        let (sent, key) = (tuple(Kind::Syn, port, BACKEND), u64::from(port));
+        node.see(Point::TcIngress, POD, Kind::Syn, key, asked);
+        node.see(Point::TcEgress, UPLINK, Kind::Syn, key, sent);
+        node.see(Point::TcIngress, UPLINK, Kind::SynAck, key << 20, sent.reversed());
+        node.see(Point::TcEgress, POD, Kind::SynAck, key << 20, asked.reversed());
+    }
+    node.wait(4000);
+    node.succeed(3000);
+    node.wait(4000);
+    let verdict = node.end();
+    assert_eq!((verdict.flows, verdict.failed, verdict.targets.len()), (1201, 0, 512));
+    assert!(verdict.targets.iter().any(|it| it.service == Some(Name::api_service())));
 }
