@@ -4,6 +4,8 @@
 //! a connection's first segments are kept, and an unknown tuple that has them becomes an alias. That
 //! also works for a connection that was open before the run.
 
+use core::hint::black_box;
+
 use aya_ebpf::{
     macros::map,
     maps::{Array, PerCpuArray},
@@ -98,7 +100,8 @@ pub fn find(tuple: &Tuple) -> Option<Found> {
         _ if third.key == id => third,
         _ => return None,
     };
-    let is_to_server = usize::from(alias.side) == direction;
+    // The compiler would repeat the comparison at each use, and the verifier try each mix of its results.
+    let is_to_server = black_box(u64::from(usize::from(alias.side) == direction)) != 0;
     Some(Found { connection: alias.connection()?, slot: alias.slot, is_to_server })
 }
 
