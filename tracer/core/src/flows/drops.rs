@@ -73,7 +73,9 @@ pub fn is_completed_transmission(function: &str, stack: &[String]) -> bool {
     if function == "net_tx_action" {
         return true;
     }
-    let frames = std::iter::once(function).chain(stack.iter().map(String::as_str));
+    // The frames before `function` are the tracepoint's. Our own program's can have a neighbour's name.
+    let start = stack.iter().position(|frame| frame == function).unwrap_or(0);
+    let frames = std::iter::once(function).chain(stack[start..].iter().map(String::as_str));
     let mut inner = frames.take_while(|name| !PACKET_PATH.iter().any(|part| name.contains(part)));
     inner.any(|name| DRIVER_CALLERS.contains(&name))
 }
@@ -282,6 +284,8 @@ mod tests {
         let stack = "a b kfree_skb kfree_skb_list __dev_queue_xmit".split(' ').map(Into::into);
         let stack: Vec<String> = stack.collect();
         assert_eq!(DropKind::on_old_kernel("kfree_skb_list", &stack), DropKind::Queue);
+        let sent = ["bpf_dispatcher_xdp", "kfree_skb", "made_up_reap", "net_rx_action"];
+        assert!(is_completed_transmission("made_up_reap", &sent.map(Into::into)));
     }
 
     #[test]
