@@ -159,6 +159,8 @@ impl DropKind {
             "ip_rcv_core" | "ip6_rcv_core" => Self::OtherHost,
             // A repeated SYN is freed here too, so this alone does not prove a refusal.
             "tcp_v4_rcv" | "tcp_v6_rcv" => Self::NoSocket,
+            // A ping's answer is freed here after a raw socket has got its copy.
+            "icmp_rcv" | "icmpv6_rcv" => Self::Harmless,
             "kfree_skb_list" if caller_of(function, stack) == Some("__dev_queue_xmit") => {
                 Self::Queue
             }
@@ -277,6 +279,13 @@ mod tests {
         let stack = "skb_release_data __kfree_skb tcp_recvmsg";
         assert_eq!(kind(Some("NOT_SPECIFIED"), stack), DropKind::Harmless);
         assert_eq!(kind(None, &format!("kfree_skb_list {stack}")), DropKind::Harmless);
+    }
+
+    #[test]
+    fn a_pings_answer_that_an_old_kernel_frees_is_no_drop() {
+        for function in ["icmp_rcv", "icmpv6_rcv"] {
+            assert_eq!(kind(None, function), DropKind::Harmless);
+        }
     }
 
     #[test]
