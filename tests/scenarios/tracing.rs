@@ -47,7 +47,8 @@ fn one_flow_stays_one_through_nat_and_a_tunnel() {
 
 #[test]
 fn a_thousand_connections_give_a_thousand_flows_with_their_real_backends() {
-    let lab = Lab::new();
+    // An emulated NIC loses some packets of such a burst.
+    let lab = Lab::on_veths();
     let names = ["a", "b", "c"];
     let _servers = [20, 21, 22]
         .into_iter()
