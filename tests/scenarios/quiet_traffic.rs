@@ -164,9 +164,12 @@ fn a_lone_retransmission() {
     let lab = Lab::new();
     let _app = lab.app(&[&lab.n2], |_, talk| talk.answer_after(0));
     lab.n2.sh("iptables -t raw -A PREROUTING -i eth0 -m length --length 250:65535 -m statistic --mode nth --every 1000 --packet 3 -j DROP");
-    let trace = lab.trace(&lab.n1);
+    let mut trace = lab.trace(&lab.n1);
+    // Until viptrace knows where a NIC frees its sent packets, they look like drops that explain a loss.
+    lab.client.connect(&APP.v4(), 1).all(|_| Ok(()));
+    trace.wait_for_flows(1, "outcome", "delivered");
     lab.client.connect(&APP.v4(), 2).all(|mut talk| talk.ask(5));
-    let run = trace.stays_quiet(2, "delivered");
+    let run = trace.stays_quiet(3, "delivered");
     assert_eq!(run.verdict["peers"][0]["lost"], 1, "{run}");
 }
 
