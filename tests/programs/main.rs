@@ -33,15 +33,21 @@ fn start(
     pods.iter().enumerate().map(|(at, pod)| server(lab, pod, rule(at))).collect()
 }
 
+/// Starts a server, and waits until it has its port.
+fn serve(pod: &Pod, port: u16, command: &str) -> Process {
+    let server = pod.spawn(command);
+    let protocol = if port == 53 { "--udp" } else { "--tcp" };
+    wait_for(command, || pod.sh(&format!("ss -ln {protocol}")).contains(&format!(":{port} ")));
+    server
+}
+
 fn haproxy(lab: &Lab, pod: &Pod, rule: &str) -> Process {
     let config = format!(
         "global\n maxconn 500\n nbthread 1\ndefaults\n mode http\n timeout client 30s\n timeout tarpit 800ms
 frontend app\n bind :::{APP_PORT} v4v6\n {rule}\n {ANSWER}\n"
     );
     fs::write(lab.file("haproxy.cfg"), config).unwrap();
-    let server = pod.spawn(&format!("haproxy -db -f {}", lab.file("haproxy.cfg").display()));
-    wait_for("HAProxy", || pod.sh("ss -ltn").contains(&format!(":{APP_PORT} ")));
-    server
+    serve(pod, APP_PORT, &format!("haproxy -db -f {}", lab.file("haproxy.cfg").display()))
 }
 
 fn nginx(lab: &Lab, pod: &Pod, rule: &str) -> Process {
@@ -55,20 +61,13 @@ fn nginx(lab: &Lab, pod: &Pod, rule: &str) -> Process {
         spools.concat()
     );
     fs::write(&file, config).unwrap();
-    let server = pod.spawn(&format!("{} -e stderr -c {}", tool("nginx").display(), file.display()));
-    wait_for("nginx", || pod.sh("ss -ltn").contains(&format!(":{APP_PORT} ")));
-    server
+    serve(pod, APP_PORT, &format!("{} -e stderr -c {}", tool("nginx").display(), file.display()))
 }
 
 fn coredns(lab: &Lab, pod: &Pod, rule: &str) -> Process {
-    fs::write(lab.file("Corefile"), format!(".:53 {{\n {rule}\n}}\n")).unwrap();
-    let server = pod.spawn(&format!(
-        "{} -conf {}",
-        tool("coredns").display(),
-        lab.file("Corefile").display()
-    ));
-    wait_for("CoreDNS", || pod.sh("ss -lun").contains(":53 "));
-    server
+    let file = lab.file("Corefile");
+    fs::write(&file, format!(".:53 {{\n {rule}\n}}\n")).unwrap();
+    serve(pod, 53, &format!("{} -conf {}", tool("coredns").display(), file.display()))
 }
 
 fn wrk(lab: &Lab, seconds: u64, header: &str) {

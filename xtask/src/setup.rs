@@ -99,12 +99,22 @@ fn kubernetes(sh: &Shell) -> Result<()> {
     cmd!(sh, "micromamba create -qy -p {prefix} -c conda-forge {CONDA...}")
         .run()
         .context("Kubernetes comes from conda-forge: put micromamba on the PATH")?;
-    let debian = prefix.join("debian");
-    Apt::of_machine(sh)?.unpack(sh, &["prometheus"], &debian)?;
-    for program in ["prometheus", "promtool"] {
-        sh.hard_link(debian.join("usr/bin").join(program), prefix.join("bin").join(program))?;
-    }
+    unpack_programs(sh, &["prometheus"], &["bin/prometheus", "bin/promtool"])?;
     Ok(sh.write_file(prefix.join("packages"), wanted)?)
+}
+
+/// Puts programs from Debian's packages beside Kubernetes' own, unless they are there. Installing the
+/// packages would start their services. The programs' paths are relative to `/usr`.
+fn unpack_programs(sh: &Shell, packages: &[&str], programs: &[&str]) -> Result<()> {
+    let (bin, debian) = (kubernetes_bin(sh), target_dir(sh).join("kubernetes/debian"));
+    let mut names = programs.iter().filter_map(|program| Path::new(program).file_name());
+    if names.all(|name| bin.join(name).exists()) {
+        return Ok(());
+    }
+    eprintln!("Unpacking in {}: {}", debian.display(), packages.join(" "));
+    Apt::of_machine(sh)?.unpack(sh, packages, &debian)?;
+    let _in_usr = sh.push_dir(debian.join("usr"));
+    Ok(cmd!(sh, "ln -f {programs...} {bin}").quiet().run()?)
 }
 
 /// The load generator, the resolver and the second web server of the tests with real servers.
@@ -115,28 +125,14 @@ pub fn programs(sh: &Shell) -> Result<()> {
         eprintln!("Installing in {}: coredns", prefix.display());
         cmd!(sh, "micromamba install -qy -p {prefix} -c conda-forge coredns").run()?;
     }
-    let (nginx, debian) =
-        (kubernetes_bin(sh).join("nginx"), target_dir(sh).join("kubernetes/debian"));
-    if !nginx.exists() {
-        eprintln!("Unpacking nginx in {}", debian.display());
-        Apt::of_machine(sh)?.unpack(sh, &["nginx"], &debian)?;
-        sh.hard_link(debian.join("usr/sbin/nginx"), nginx)?;
-    }
-    Ok(())
+    unpack_programs(sh, &["nginx"], &["sbin/nginx"])
 }
 
-/// What a guest needs to be a node. The runtime is only unpacked, beside Kubernetes' programs.
+/// What a guest needs to be a node.
 pub fn node(sh: &Shell) -> Result<()> {
     packages(sh, &["systemd", "libseccomp2"])?;
-    let (bin, debian) = (kubernetes_bin(sh), target_dir(sh).join("kubernetes/debian"));
-    if !bin.join("runc").exists() {
-        eprintln!("Unpacking containerd and runc in {}", debian.display());
-        Apt::of_machine(sh)?.unpack(sh, &["containerd", "runc"], &debian)?;
-        let programs = ["bin/containerd", "bin/containerd-shim-runc-v2", "bin/ctr", "sbin/runc"];
-        let _in_usr = sh.push_dir(debian.join("usr"));
-        cmd!(sh, "ln -f {programs...} {bin}").quiet().run()?;
-    }
-    Ok(())
+    let programs = ["bin/containerd", "bin/containerd-shim-runc-v2", "bin/ctr", "sbin/runc"];
+    unpack_programs(sh, &["containerd", "runc"], &programs)
 }
 
 /// What builds for another architecture than the machine's.
