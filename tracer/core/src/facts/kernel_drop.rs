@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::{DropSite, Explanation, Facts, Place, Subject};
-use crate::model::cause::Cause;
+use crate::model::{cause::Cause, packet::frames_from};
 
 /// What one of the kernel's reasons means.
 #[derive(Debug)]
@@ -38,8 +38,8 @@ impl Facts for KernelDrop {
         const CALLERS_SHOWN: usize = 5;
         let Self { subject, drop, meaning, settings } = self;
         let (place, reason, function) = (&drop.place, drop.reason(), drop.function());
-        let callers = drop.drop.stack.iter().skip_while(|caller| *caller != function);
-        let stack = callers.take(CALLERS_SHOWN).join(" < ");
+        let callers = frames_from(function, &drop.drop.stack).unwrap_or_default();
+        let stack = callers.iter().take(CALLERS_SHOWN).join(" < ");
         let why =
             meaning.map(|meaning| format!(", because {}", meaning.because)).unwrap_or_default();
         Explanation::new(

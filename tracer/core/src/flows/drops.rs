@@ -4,7 +4,10 @@
 
 use crate::{
     datapath::Switch,
-    model::{firewall::NetfilterHook, packet::Drop},
+    model::{
+        firewall::NetfilterHook,
+        packet::{Drop, frames_from},
+    },
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,9 +76,8 @@ pub fn is_completed_transmission(function: &str, stack: &[String]) -> bool {
     if function == "net_tx_action" {
         return true;
     }
-    // The frames before `function` are the tracepoint's. Our own program's can have a neighbour's name.
-    let start = stack.iter().position(|frame| frame == function).unwrap_or(0);
-    let frames = std::iter::once(function).chain(stack[start..].iter().map(String::as_str));
+    let callers = frames_from(function, stack).unwrap_or(stack);
+    let frames = std::iter::once(function).chain(callers.iter().map(String::as_str));
     let mut inner = frames.take_while(|name| !PACKET_PATH.iter().any(|part| name.contains(part)));
     inner.any(|name| DRIVER_CALLERS.contains(&name))
 }
@@ -90,9 +92,9 @@ pub fn got_no_neighbor_entry(drop: &Drop) -> bool {
     }
 }
 
-/// The function that called `function`. A stack may begin with frames of the tracepoint itself.
+/// The function that called `function`.
 fn caller_of<'a>(function: &str, stack: &'a [String]) -> Option<&'a str> {
-    stack.iter().skip_while(|frame| *frame != function).nth(1).map(String::as_str)
+    frames_from(function, stack)?.get(1).map(String::as_str)
 }
 
 /// Whether a queueing discipline gives this reason.

@@ -54,6 +54,12 @@ pub struct Drop {
     pub notice: Option<DropNotice>,
 }
 
+/// The part of a drop's stack that begins with the dropping function, if that is in it. The frames
+/// before it are the tracepoint's and our own program's, which can have a neighbour's name.
+pub fn frames_from<'a>(function: &str, stack: &'a [String]) -> Option<&'a [String]> {
+    stack.get(stack.iter().position(|frame| frame == function)?..)
+}
+
 /// The outermost Ethernet header.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Frame {
