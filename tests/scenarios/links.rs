@@ -24,8 +24,9 @@ fn a_peer_or_a_gateway_answers_no_arp() {
 fn a_pod_cannot_resolve_its_gateway() {
     let lab = Lab::new();
     lab.n1.sh("ip address flush dev cni0 scope global");
-    lab.trace(&lab.n1).finds(
-        lab.call(&lab.client, &API.both(), ""),
+    lab.finds_without_gateway(
+        &lab.n1,
+        || lab.call(&lab.client, &API.both(), ""),
         "neighbor_failed",
         &["10.244.1.1", "pod shop/client"],
     );

@@ -40,10 +40,10 @@ fn strict_rp_filter_with_the_way_back_elsewhere() {
     lab.n1.sh("sysctl -qw net.ipv4.conf.all.rp_filter=1; ip route add 10.244.1.2 via 192.168.50.1
         ip neigh replace 10.244.1.2 dev cni0 lladdr 02:00:00:00:00:99");
     lab.client.sh("ip neigh replace 10.244.1.1 dev eth0 lladdr 02:00:00:00:02:01");
-    let [routed, bridged] = [(&lab.n2, &lab.caller), (&lab.n1, &lab.client)]
-        .map(|(node, pod)| (lab.trace(node), lab.call(pod, &API.v4(), "")));
-    routed.0.finds(
-        routed.1,
+    let bridged = (lab.trace(&lab.n1), lab.call(&lab.client, &API.v4(), ""));
+    lab.finds_without_gateway(
+        &lab.n2,
+        || lab.call(&lab.caller, &API.v4(), ""),
         "rp_filter",
         &[
             "conf.veth2.rp_filter = 1",
@@ -233,8 +233,9 @@ fn a_gateway_by_proxy_arp_goes_with_forwarding() {
     let lab = Lab::new();
     lab.n2.sh("ip -4 address del 10.244.2.1/32 dev veth2; ip route replace 10.244.2.2 dev veth2; sysctl -qw net.ipv4.conf.veth2.proxy_arp=1 net.ipv4.ip_forward=0");
     lab.caller.sh("ip route replace default via 169.254.1.1 dev eth0 onlink");
-    lab.trace(&lab.n2).finds(
-        lab.call(&lab.caller, &API.v4(), ""),
+    lab.finds_without_gateway(
+        &lab.n2,
+        || lab.call(&lab.caller, &API.v4(), ""),
         "forwarding_disabled",
         &["ip_forward = 0"],
     );

@@ -81,6 +81,33 @@ impl Lab {
         self.start(node, "trace")
     }
 
+    /// Checks that calls which end when a pod gives up on its gateway get this cause, as
+    /// [`Tracer::finds`] does.
+    ///
+    /// Each call's only sign is one drop that a timer makes, and a kernel may call no tracing program
+    /// for a few of those. So the calls are made again if one of them has no drop.
+    #[track_caller]
+    pub fn finds_without_gateway(
+        &self,
+        node: &Node,
+        call: impl Fn() -> Calls,
+        cause: &str,
+        phrases: &[&str],
+    ) {
+        const TRIES: usize = 3;
+        let attempt = || {
+            let trace = self.trace(node);
+            let calls = call().failed();
+            (trace.stop(), calls.flows)
+        };
+        let saw_drops =
+            |(run, _): &(Run, usize)| run.flows.values().all(|it| it["outcome"] == "dropped");
+        let first_tries = std::iter::repeat_with(attempt).take(TRIES - 1).find(saw_drops);
+        let (run, flows) = first_tries.unwrap_or_else(attempt);
+        assert_eq!(run.flows.values().filter(|it| it["cause"] == cause).count(), flows, "{run}");
+        run.expect(cause, phrases);
+    }
+
     /// What `doctor` lists as not seen on a node.
     pub fn doctors_blind_spots(&self, node: &Node) -> String {
         Run::of(self.viptrace(node, "doctor -o json")).not_seen()
