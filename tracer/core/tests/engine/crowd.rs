@@ -211,18 +211,14 @@ fn the_api_service_is_listed_when_busier_services_have_filled_the_list() {
     let services = Some((0..600).map(other).chain([api(&[BACKEND])]).collect());
     let mut node = Node::monitor(600, Time(0));
     node.observe(Observation::Cluster(Box::new(ClusterState { services, ..Default::default() })));
-    for port in 1000..2200 {
-        let asked = tuple(Kind::Syn, port, &format!("{}:53", address(port % 600)));
-        let (sent, key) = (tuple(Kind::Syn, port, BACKEND), u64::from(port));
-        node.see(Point::TcIngress, POD, Kind::Syn, key, asked);
-        node.see(Point::TcEgress, UPLINK, Kind::Syn, key, sent);
-        node.see(Point::TcIngress, UPLINK, Kind::SynAck, key << 20, sent.reversed());
-        node.see(Point::TcEgress, POD, Kind::SynAck, key << 20, asked.reversed());
+    // So many flows come before and after the API's that it is forgotten when the list is full.
+    for port in 1000..7000 {
+        node.vip = if port == 4000 { VIP.into() } else { format!("{}:53", address(port % 600)) };
+        node.succeed(port);
+        (port % 200 == 0).then(|| node.wait(500));
     }
     node.wait(4000);
-    node.succeed(3000);
-    node.wait(4000);
     let verdict = node.end();
-    assert_eq!((verdict.flows, verdict.failed, verdict.targets.len()), (1201, 0, 512));
+    assert_eq!((verdict.flows, verdict.failed, verdict.targets.len()), (6000, 0, 512));
     assert!(verdict.targets.iter().any(|it| it.service == Some(Name::api_service())));
 }

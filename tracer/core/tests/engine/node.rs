@@ -34,6 +34,8 @@ pub struct Node {
     /// What the engine was given, if that is wanted.
     pub recorded: Option<Vec<Observation>>,
     pub now: Time,
+    /// The address that the pod's requests go to.
+    pub vip: String,
     pub outcomes: BTreeMap<FlowId, (Outcome, Option<Cause>)>,
     pub queries: Vec<Query>,
     pub verdict: Option<Verdict>,
@@ -54,6 +56,7 @@ impl Node {
             answers: Vec::new(),
             recorded: None,
             now,
+            vip: VIP.into(),
             outcomes: BTreeMap::new(),
             queries: Vec::new(),
             verdict: None,
@@ -171,7 +174,7 @@ impl Node {
 
     /// A request to the VIP, which leaves addressed to `leaves_as`, if at all.
     pub fn request(&mut self, kind: Kind, port: u16, leaves_as: Option<&str>) {
-        self.see(Point::TcIngress, POD, kind, port.into(), tuple(kind, port, VIP));
+        self.see(Point::TcIngress, POD, kind, port.into(), tuple(kind, port, &self.vip));
         leaves_as.into_iter().for_each(|dst| {
             self.see(Point::TcEgress, UPLINK, kind, port.into(), tuple(kind, port, dst))
         });
@@ -184,7 +187,7 @@ impl Node {
     pub fn reply_from(&mut self, backend: &str, kind: Kind, port: u16) {
         let key = u64::from(port) << 20;
         self.see(Point::TcIngress, UPLINK, kind, key, tuple(kind, port, backend).reversed());
-        self.see(Point::TcEgress, POD, kind, key, tuple(kind, port, VIP).reversed());
+        self.see(Point::TcEgress, POD, kind, key, tuple(kind, port, &self.vip).reversed());
     }
 
     pub fn outcomes(&self) -> Vec<(Outcome, Option<Cause>)> {
