@@ -61,14 +61,18 @@ impl Lab {
     ) -> (Monitor<'a>, u64) {
         const RUSH: u64 = 200;
         let monitor = self.monitor(node, "--no-probe --no-audit --window 20m -vv");
-        let all = RUSH * services.len() as u64;
-        for vip in services {
-            let how = if vip.0 == DNS.0 { "--dns example.test" } else { "" };
-            self.call(from, &vip.v4(), &format!("--rush {RUSH} --wait 30000 {how} {flags}"))
-                .answered();
+        let mut all = 0;
+        // One flow shows the monitor where a NIC frees its sent packets. Until then, those release held flows.
+        for count in [1, RUSH] {
+            for vip in services {
+                let how = if vip.0 == DNS.0 { "--dns example.test" } else { "" };
+                self.call(from, &vip.v4(), &format!("--rush {count} --wait 30000 {how} {flags}"))
+                    .answered();
+                all += count;
+            }
+            let run = monitor.wait_until("them all", |run| run.verdict["flows"] == all);
+            assert!(run.status() == "healthy" && run.verdict["failed"] == 0, "{run}");
         }
-        let run = monitor.wait_until("them all", |run| run.verdict["flows"] == all);
-        assert!(run.status() == "healthy" && run.verdict["failed"] == 0, "{run}");
         (monitor, all)
     }
 
