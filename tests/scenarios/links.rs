@@ -1,6 +1,7 @@
 //! Faults below IP: neighbours, MACs, hairpin, MTUs and queues.
 
 use lab::{API, LOCAL, Lab, WEB};
+use nix::sys::signal::Signal;
 
 #[test]
 fn a_peer_or_a_gateway_answers_no_arp() {
@@ -18,6 +19,29 @@ fn a_peer_or_a_gateway_answers_no_arp() {
         &["192.168.50.10 answers no ARP on eth0", "fd50::10 answers no neighbour discovery"],
     );
     tunnelled.0.finds(tunnelled.1, "neighbor_failed", &["192.168.50.12 (node n2)", "eth0"]);
+}
+
+#[test]
+fn a_next_hop_is_not_blamed_for_a_packet_that_waited_for_an_earlier_one() {
+    let lab = Lab::new();
+    lab.n1.set("ipv4/neigh/eth0/mcast_solicit=1000 ipv6/neigh/eth0/mcast_solicit=1000");
+    let (backend, silent) = ("$(pick 10.244.2.3 fd44:2::3)", "$(pick 192.168.50.99 fd50::99)");
+    for change in [
+        format!("replace {backend} via $(pick 192.168.50.12 fd50::12)"),
+        format!("del {backend}"),
+        format!("replace unreachable {backend}"),
+    ] {
+        lab.n1.sh_both(&format!("$ip route replace {backend} via {silent}"));
+        let trace = lab.trace(&lab.n1);
+        // So it cannot look at the route before that has changed.
+        trace.signal(Signal::SIGSTOP);
+        let calls = lab.call(&lab.client, &WEB.both(), "--wait 300").failed();
+        // Flushing fails the entries, and so drops the packets that wait for them.
+        lab.n1.sh_both(&format!("$ip route {change}; $ip neigh flush to {silent}"));
+        trace.signal(Signal::SIGCONT);
+        let run = trace.finds(calls, "neighbor_failed", &["a next hop toward", "eth0 in time"]);
+        assert_eq!(run.finding("neighbor_failed")["certain"], false, "{run}");
+    }
 }
 
 #[test]

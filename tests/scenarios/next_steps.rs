@@ -90,7 +90,7 @@ fn rules_routes_and_neighbours_are_shown() {
             "192.168.50.99 dev eth0",
         ),
         (
-            "ip route del 10.244.2.3; bridge fdb del 02:00:00:00:01:02 dev flannel.1",
+            "ip route del 10.244.2.3; ip neigh flush to 192.168.50.99; bridge fdb del 02:00:00:00:01:02 dev flannel.1",
             "fdb_entry_missing",
             "",
         ),

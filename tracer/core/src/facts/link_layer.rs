@@ -117,8 +117,17 @@ pub struct NextHop {
 
 impl NextHop {
     fn interface(&self) -> String {
-        self.link.clone().unwrap_or_else(|| format!("the interface of {}", self.place))
+        interface(self.link.as_deref(), &self.place)
     }
+}
+
+fn interface(link: Option<&str>, place: &Place) -> String {
+    link.map_or_else(|| format!("the interface of {place}"), Into::into)
+}
+
+/// The name of the protocol that finds a MAC for an address.
+fn resolution(address: IpAddr) -> &'static str {
+    if address.is_ipv4() { "ARP" } else { "neighbour discovery" }
 }
 
 #[derive(Debug)]
@@ -139,7 +148,7 @@ impl Facts for NeighborSilent {
     fn explain(&self) -> Explanation {
         let Self { next_hop, peer, destination, drop, entry, route } = self;
         let (address, interface) = (next_hop.address, next_hop.interface());
-        let protocol = if address.is_ipv4() { "ARP" } else { "neighbour discovery" };
+        let protocol = resolution(address);
         let node = peer.as_ref().map(|node| format!(" (node {node})")).unwrap_or_default();
         Explanation::new(
             format!("the next hop {address}{node} answers no {protocol} on {interface}"),
@@ -152,6 +161,42 @@ impl Facts for NeighborSilent {
         .evidence(entry.iter().map(|entry| format!("neighbour {address} is {}", entry.state)))
         .evidence(route.iter().map(NamedRoute::line))
         .next(next_hop.place.run(format!("ip neigh show {address}")))
+    }
+}
+
+/// A packet was dropped while it waited for a neighbour, and its route now leads to none that is silent.
+#[derive(Debug)]
+pub struct NeighborUnknown {
+    pub place: Place,
+    /// The interface on which it waited, as in [`NextHop`].
+    pub link: Option<String>,
+    pub destination: IpAddr,
+    pub drop: DropSite,
+    /// The present next hop, if it has an entry.
+    pub entry: Option<(IpAddr, Neighbor)>,
+    pub route: Option<NamedRoute>,
+}
+
+impl Facts for NeighborUnknown {
+    const CAUSE: Cause = Cause::NeighborFailed;
+
+    fn explain(&self) -> Explanation {
+        let Self { place, link, destination, drop, entry, route } = self;
+        let (interface, protocol) = (interface(link.as_deref(), place), resolution(*destination));
+        let state = |(address, entry): &(IpAddr, Neighbor)| {
+            format!("neighbour {address} is now {}", entry.state)
+        };
+        Explanation::new(
+            format!(
+                "a next hop toward {destination} did not answer {protocol} on {interface} in time"
+            ),
+            drop,
+            "a MAC address for the next hop",
+        )
+        .evidence(["its route or its neighbour entry has changed since"])
+        .evidence(entry.iter().map(state))
+        .evidence(route.iter().map(NamedRoute::line))
+        .next(place.run("ip neigh show nud failed nud incomplete"))
     }
 }
 

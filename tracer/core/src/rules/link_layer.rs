@@ -11,7 +11,7 @@ use crate::{
         Diagnosis,
         link_layer::{
             FrameSender, HairpinBlocked, MisaddressedFrame, NeighborSilent, NeighborTableFull,
-            NextHop, Receiver, WrongMac,
+            NeighborUnknown, NextHop, Receiver, WrongMac,
         },
     },
     flows::{DropKind, Failure, Path, got_no_neighbor_entry},
@@ -122,15 +122,31 @@ fn silent_neighbor(case: &Case<'_>, unseen_outer: Option<IpAddr>) -> RuleResult 
     let route = route.and_then(|route| route.as_ref().ok());
     let address = route.and_then(|route| route.via).unwrap_or(dst);
     let link = route.and_then(|route| route.link).or(last.seen.link).or_skip()?;
-    let entry = case.ask(NeighborOf { netns, link, address })?.and_then(Option::as_ref);
-    require(gave_up || entry.is_some_and(|entry| entry.mac.is_none()))?;
+    let answer = case.ask(NeighborOf { netns, link, address })?;
+    let entry = answer.and_then(Option::as_ref);
+    let is_unresolved = entry.is_some_and(|entry| entry.mac.is_none());
+    require(gave_up || is_unresolved)?;
+
+    // A packet waits for seconds, so the route that is found now may not be the one that it took.
+    let waited_on = last.seen.link.unwrap_or(link);
+    let is_in_doubt = waited_on != link || (answer.is_some() && !is_unresolved);
 
     let place = case.place(netns);
-    let link = place.is_node().then(|| case.world.host.link_name(link));
+    let name = |link| place.is_node().then(|| case.world.host.link_name(link));
+    let (link, waited_on) = (name(link), name(waited_on));
     let route = route.filter(|_| place.is_node()).map(|route| case.named_route(route));
     let next_hop = NextHop { address, place, link };
     match loss {
         Some(loss) if got_no_neighbor_entry(loss.drop) => table_is_full(case, loss, next_hop),
+        Some(loss) if is_in_doubt => Ok(Diagnosis::of(NeighborUnknown {
+            place: next_hop.place,
+            link: waited_on,
+            destination: dst,
+            drop: case.drop_site(loss),
+            entry: entry.map(|entry| (address, entry.clone())),
+            route,
+        })
+        .certain(false)),
         _ => {
             let peer = case.world.cluster.nodes().find(|node| node.addresses.contains(&address));
             let peer = peer.map(|node| node.name.clone());
